@@ -1,0 +1,1 @@
+"""Runs the tasks assigned to one node."""

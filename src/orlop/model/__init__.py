@@ -1,0 +1,1 @@
+"""Frozen records, units, constraints, errors and the messages on the wire."""

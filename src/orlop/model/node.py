@@ -1,0 +1,32 @@
+"""What an agent knows about its machine."""
+
+from msgspec import Struct
+
+
+class Endpoint(Struct, frozen=True, array_like=True):
+    """A task's port, and the port on its node that leads there."""
+
+    target: int
+    protocol: str
+    port: int
+    host_ip: str = ""  # Set where the port is bound to one address only.
+
+
+class VolumeReport(Struct, frozen=True, omit_defaults=True):
+    name: str
+    used_by: str = ""  # A running container that is not Orlop's, if there is one.
+
+
+class NodeFacts(Struct, frozen=True, omit_defaults=True):
+    address: str = ""
+    hostname: str = ""
+    machine_id: str = ""  # Equal for agents and servers on one machine.
+    platform: str = ""  # Such as linux/amd64.
+    resources: dict[str, float] = {}
+    labels: dict[str, str] = {}
+    drivers: tuple[str, ...] = ()
+    missing_drivers: dict[str, str] = {}  # Why each is missing.
+    engine_id: str = ""  # Equal for agents that share an engine, and so its volumes.
+    engine_labels: dict[str, str] = {}
+    problem: str = ""  # Why it can take no new work, such as a nearly full disk.
+    version: str = ""

@@ -1,0 +1,1 @@
+"""Certificates, tokens and the key that seals secrets."""

@@ -1,0 +1,1 @@
+"""Which node, which device, which to remove, and why."""

@@ -1,0 +1,1 @@
+"""The real control core on a fake clock."""

@@ -1,0 +1,23 @@
+"""What tests of every kind share."""
+
+import os
+import time
+
+import pytest
+
+
+def missing(component):
+    """Skips for want of a real component. Under `scripts/test --all`, which installs them, it fails."""
+    if os.environ.get("ORLOP_TEST_ALL"):
+        pytest.fail(f"missing: {component}", pytrace=False)
+    pytest.skip(f"needs {component}; `scripts/test --all` installs it")
+
+
+def until(condition, what="the condition", timeout_s=60):
+    """Waits for `condition` to return something true, and returns that."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"gave up after {timeout_s} s of waiting for {what}")
+        time.sleep(0.05)
+    return result
