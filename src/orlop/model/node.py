@@ -20,7 +20,6 @@ class VolumeReport(Struct, frozen=True, omit_defaults=True):
 class NodeFacts(Struct, frozen=True, omit_defaults=True):
     address: str = ""
     hostname: str = ""
-    machine_id: str = ""  # Equal for agents and servers on one machine.
     platform: str = ""  # Such as linux/amd64.
     resources: dict[str, float] = {}
     labels: dict[str, str] = {}
@@ -30,3 +29,11 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
     engine_labels: dict[str, str] = {}
     problem: str = ""  # Why it can take no new work, such as a nearly full disk.
     version: str = ""
+
+
+class Stranger(Struct, frozen=True):
+    """A task that the agent runs, but that this incarnation of the cluster neither made nor knows."""
+
+    id: str
+    app: str
+    service: str

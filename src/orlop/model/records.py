@@ -1,0 +1,235 @@
+"""What the store holds. A field added here needs a default, so that older records still load."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct, field
+
+from orlop.model.node import NodeFacts, Stranger
+from orlop.model.spec import ServiceSpec
+from orlop.model.status import FINISHED, Desired, TaskStatus
+
+DEFAULT_POOL = "default"
+
+
+class Value(Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Record(Value, frozen=True):
+    id: str
+
+
+class Cluster(Record, frozen=True):
+    incarnation: str  # New whenever the store may have gone back in time.
+    # For recent epochs, the last sequence number before it began. An agent that has seen more of an epoch
+    # than the store holds shows that the store is an old copy.
+    epoch_starts: dict[int, int] = {}
+
+
+class App(Record, frozen=True):
+    owner: str
+    logins: dict[str, str] = {}  # Image to Content id.
+
+
+class Revision(Record, frozen=True):
+    service: str
+    number: int
+    spec: ServiceSpec
+    shape: str  # Equal for revisions whose running tasks would be the same.
+    created_at: float
+    author: str = ""
+    restarts: int = 0  # Raised to replace the tasks of an unchanged spec.
+    note: str = ""
+
+
+class Intent(StrEnum):
+    RUNNING = "running"
+    STOPPED = "stopped"
+    REMOVED = "removed"
+
+
+class Rollout(Value, frozen=True):
+    """The way to the wanted tasks, after a deploy or a change of scale."""
+
+    state: Literal["rolling", "done", "failed"] = "rolling"
+    back: bool = False  # Returning to an earlier revision.
+    failed_tasks: tuple[str, ...] = ()
+    failure: str = ""  # With `back`, this is why; it is empty if an operator asked.
+    last_output: str = ""
+
+
+class Progress(Value, frozen=True):
+    """Slots counted by what their task is doing. `running` to `failed` count the current revision only."""
+
+    wanted: int = 0
+    pending: int = 0
+    running: int = 0
+    ready: int = 0
+    completed: int = 0
+    failed: int = 0
+    outdated: int = 0
+    leaving: int = 0  # Tasks, on nodes that are not lost.
+    blocked: str = ""  # What it waits for, other than room.
+    trouble: str = ""  # The latest word from a task that is not well.
+
+
+class Service(Record, frozen=True):
+    """Its id is APP/NAME."""
+
+    app: str
+    name: str
+    revision: str
+    replicas: int
+    owner: str
+    intent: Intent = Intent.RUNNING
+    good_revision: str = ""  # The last one that rolled out in full.
+    rollout: Rollout = field(default_factory=Rollout)
+    progress: Progress = field(default_factory=Progress)
+    waiting: str = ""  # Why no node would take it, when last tried.
+    run: int = 0  # A job's current run.
+    next_run_at: float = 0
+    run_queued: bool = False
+    one_off: bool = False  # Made by `orlop run`.
+    leased: bool = False  # Removed if its caller goes away.
+
+
+class Task(Record, frozen=True):
+    service: str
+    revision: str
+    slot: int  # 0 in a global service, whose slots are its nodes.
+    created_at: float
+    node: str = ""
+    desired: Desired = Desired.RUN
+    status: TaskStatus = TaskStatus()
+    since: float = 0  # When its state or health last changed.
+    placed_at: float = 0
+    devices: tuple[int, ...] = ()
+    reserved: dict[str, float] | None = None  # Its pool's default, where it reserves nothing itself.
+    bound_to: str = ""  # A global task's node.
+    held_on: str = ""  # Where room is kept for it while it waits.
+    replaces: str = ""  # Set while the move counts against the service's disruption budget.
+    run: int = 0
+    reason: str = ""  # Why it is on its node.
+    cause: str = ""  # Why it is leaving.
+
+    @property
+    def finished(self) -> bool:
+        return self.status.state in FINISHED
+
+    @property
+    def leaving(self) -> bool:
+        return self.desired is Desired.REMOVE or self.desired is Desired.STOP
+
+
+class NodeState(StrEnum):
+    READY = "ready"
+    SUSPECT = "suspect"
+    LOST = "lost"
+
+
+class Availability(StrEnum):
+    ACTIVE = "active"
+    CORDONED = "cordoned"
+    DRAINING = "draining"
+
+
+class Node(Record, frozen=True):
+    """Its id is its name."""
+
+    token: str
+    facts: NodeFacts
+    pool: str = DEFAULT_POOL
+    role: str = "worker"
+    labels: dict[str, str | None] = {}  # The operator's, over the agent's. None hides one of the agent's.
+    state: NodeState = NodeState.READY
+    availability: Availability = Availability.ACTIVE
+    stop_pinned: bool = False  # The drain may stop tasks that cannot move.
+    reserved_for: tuple[str, ...] = ()
+    strangers: tuple[Stranger, ...] = ()
+
+    @property
+    def all_labels(self) -> dict[str, str]:
+        return {key: value for key, value in (self.facts.labels | self.labels).items() if value is not None}
+
+    @property
+    def condition(self) -> str:
+        """`ready` if it takes new work, and otherwise why not."""
+        if self.state is not NodeState.READY:
+            return self.state.value
+        if self.availability is not Availability.ACTIVE:
+            return self.availability.value
+        return self.facts.problem or "ready"
+
+
+class Pool(Record, frozen=True):
+    strategy: str = "spread"
+    overcommit: dict[str, float] = {}
+    exclusive: bool = False
+    default_reservation: dict[str, float] = {}
+
+
+class Token(Record, frozen=True):
+    """Its id is the hash of its secret."""
+
+    role: Literal["admin", "join", "node"]
+    name: str = ""  # The user or the node.
+    expires_at: float = 0
+    pool: str = DEFAULT_POOL  # This and node_role are what a join token gives its nodes.
+    node_role: str = ""
+
+
+class Volume(Record, frozen=True):
+    """Data on one node. Its id is NODE/NAME."""
+
+    name: str
+    node: str
+    app: str = ""  # Empty until one of our tasks uses it.
+    pinned: bool = False  # This is the copy that slots follow.
+    exists: bool = False  # The node has reported it.
+    forgotten: bool = False
+    used_by: str = ""
+    service: str = ""  # With `slot`, set for a volume that the image declares.
+    slot: int = 0
+
+
+class Content(Record, frozen=True):
+    """A secret, config or registry login. Its id is APP/DIGEST."""
+
+    sealed: bytes
+
+
+class Event(Record, frozen=True):
+    time: float
+    kind: str
+    message: str
+    app: str = ""
+    service: str = ""
+    task: str = ""
+    node: str = ""
+    author: str = ""
+
+
+class Receipt(Record, frozen=True):
+    """The answer to a write, kept so that a retry is not applied again."""
+
+    time: float
+    answer: bytes
+
+
+# Stored names, in an order in which each record finds those that it refers to.
+KINDS: dict[str, type[Record]] = {
+    "cluster": Cluster,
+    "token": Token,
+    "pool": Pool,
+    "node": Node,
+    "app": App,
+    "content": Content,
+    "revision": Revision,
+    "service": Service,
+    "volume": Volume,
+    "task": Task,
+    "event": Event,
+    "receipt": Receipt,
+}
+KIND_NAMES = {kind: name for name, kind in KINDS.items()}

@@ -1,0 +1,187 @@
+"""What a server and its agents say to each other, as MessagePack over WebSockets.
+
+An agent keeps one stream open for orders and reports. Anything bulky or slow, such as logs, gets a channel:
+a further connection that the agent opens when asked, so that it never stands in the way of a heartbeat.
+"""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from orlop.model.node import NodeFacts, Stranger, VolumeReport
+from orlop.model.spec import RegistryLogin, ServiceSpec
+from orlop.model.status import Desired, TaskStatus
+
+PROTOCOL = 1
+
+
+class Part(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Message(Part, frozen=True, tag=True):
+    pass
+
+
+class Fence(Part, frozen=True, array_like=True):
+    """Who gave an order, and when."""
+
+    cluster: str
+    incarnation: str
+    epoch: int
+    sequence: int
+
+
+class Bundle(Part, frozen=True):
+    """A revision, with the secrets that its tasks need."""
+
+    app: str
+    spec: ServiceSpec
+    contents: dict[str, bytes] = {}
+    login: RegistryLogin | None = None
+
+
+class Assignment(Part, frozen=True):
+    id: str
+    revision: str
+    slot: int
+    desired: Desired = Desired.RUN
+    devices: tuple[int, ...] = ()
+    status: TaskStatus | None = None  # As the server has it, for an agent that has lost its own record.
+
+
+class Listener(Part, frozen=True):
+    """A balanced port, and where its connections go."""
+
+    host_ip: str
+    port: int
+    protocol: str
+    backends: tuple[tuple[str, int], ...]
+
+
+class Orders(Message, frozen=True):
+    fence: Fence
+    whole: bool = False  # This is all of the node's assignment, not a change to it.
+    tasks: tuple[Assignment, ...] = ()
+    dropped: tuple[str, ...] = ()  # Tasks that the server no longer has.
+    bundles: dict[str, Bundle] = {}
+    routes: dict[str, tuple[Listener, ...]] = {}  # By service. An empty one is withdrawn.
+    heartbeat_s: float = 0
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class Hello(Message, frozen=True):
+    protocol: int
+    facts: NodeFacts
+    fence: Fence | None = None  # Of the latest order that it obeyed.
+
+
+class Report(Message, frozen=True):
+    statuses: dict[str, TaskStatus] = {}
+    removed: tuple[str, ...] = ()
+    # None means unchanged.
+    facts: NodeFacts | None = None
+    volumes: tuple[VolumeReport, ...] | None = None
+    strangers: tuple[Stranger, ...] | None = None
+
+    def then(self, later: "Report") -> "Report":
+        """One report that says what both do."""
+        return Report(
+            self.statuses | later.statuses,
+            tuple(dict.fromkeys(self.removed + later.removed)),
+            later.facts or self.facts,
+            self.volumes if later.volumes is None else later.volumes,
+            self.strangers if later.strangers is None else later.strangers,
+        )
+
+
+class Refusal(Message, frozen=True):
+    """An error, as it crosses a stream or a channel."""
+
+    code: str
+    message: str
+    hint: str = ""
+
+
+class ReadLogs(Message, frozen=True):
+    tasks: tuple[str, ...]
+    follow: bool = False
+    tail: int | None = None
+    after_ns: int = 0
+
+
+class Execute(Message, frozen=True):
+    task: str
+    argv: tuple[str, ...]
+    tty: bool = False
+    stdin: bool = False
+    user: str = ""
+    working_dir: str = ""
+    environment: dict[str, str] = {}
+    size: tuple[int, int] | None = None  # Rows and columns.
+
+
+class Trial(Message, frozen=True):
+    """Finds out whether a revision could start here, and changes nothing but the image cache."""
+
+    bundle: Bundle
+    slot: int = 1
+    start: bool = True  # False checks the ports alone.
+    ports: tuple[tuple[str, int, str], ...] = ()  # Each must be free: address, port and protocol.
+
+
+class ListVolumes(Message, frozen=True):
+    pass
+
+
+class ExportVolume(Message, frozen=True):
+    name: str
+
+
+class ImportVolume(Message, frozen=True):
+    name: str
+    driver: str = ""
+
+
+class RemoveVolume(Message, frozen=True):
+    name: str
+
+
+class RemoveStrangers(Message, frozen=True):
+    pass
+
+
+Errand = (
+    ReadLogs | Execute | Trial | ListVolumes | ExportVolume | ImportVolume | RemoveVolume | RemoveStrangers
+)
+
+
+class OpenChannel(Message, frozen=True):
+    id: str
+    errand: Errand
+
+
+ToAgent = Orders | Heartbeat | OpenChannel | Refusal
+ToServer = Hello | Heartbeat | Report
+
+
+class Frame(IntEnum):
+    """The first byte of each message on a channel."""
+
+    INPUT = 0  # Empty at the end of the input.
+    STDOUT = 1
+    STDERR = 2
+    RESIZE = 3  # JSON: [rows, columns].
+    DATA = 4
+    DONE = 5  # JSON: the errand's result. Always last, unless ERROR is.
+    ERROR = 6  # JSON: a Refusal.
+
+
+class LogEntry(Part, frozen=True, array_like=True):
+    task: str
+    time_ns: int
+    stream: int
+    data: bytes
