@@ -25,7 +25,7 @@ from orlop.model.spec import File, Mount
 from tests.support import until
 
 # A shell runs a trap only between commands, or during `wait`.
-IDLE = "sleep 600 & echo ready; wait"
+IDLE = "(echo ready; exec sleep 600) & wait"
 POLITE = f"trap 'exit 0' TERM; {IDLE}"
 PATIENCE_S = 60
 
@@ -156,10 +156,12 @@ class DriverFixtures:
             return driver
 
         yield open_driver
-        for _, driver in opened:
-            await driver.close()
-        for site in {site.owner: site for site, _ in opened}.values():
-            await _clear(make_driver(site), volume_names)
+        try:
+            for site in {site.owner: site for site, _ in opened}.values():
+                await _clear(make_driver(site), volume_names)
+        finally:
+            for _, driver in opened:
+                await driver.close()
 
     @pytest.fixture
     async def driver(self, open_driver, site):
