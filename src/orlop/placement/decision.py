@@ -1,0 +1,168 @@
+"""One decision: where the replicas of one request go."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from orlop.placement import contest, devices, room, rules
+from orlop.placement.domains import Level, domains_for, replicas_by_domain
+from orlop.placement.explanation import Explanation
+from orlop.placement.ledger import NOWHERE, Ledger
+from orlop.placement.rankings import ByLoad, ByTasks, Entry, Keys, Ranking, Spread
+from orlop.placement.refusal import Refusal
+from orlop.placement.request import Request
+from orlop.placement.result import Placement, Round
+from orlop.placement.table import NodeTable
+from orlop.placement.values import GPU, Devices, Ints
+
+_ONLY = "the only node that fits"
+
+
+class Decision:
+    """Goes through the nodes in tiers, each tried only once those before it are full: the target, the
+    ordinary nodes, the avoided ones, and then all three again under the waiver.
+
+    A later tier, and the explanation of what is left over, must see the replicas placed so far. Those are
+    entered in the ledger for the time being and taken out again before `make` returns.
+    """
+
+    def __init__(self, table: NodeTable, ledger: Ledger, request: Request, scan_from: int) -> None:
+        self._table, self._ledger, self._request, self._scan_from = table, ledger, request, scan_from
+        self._domains = domains_for(table, request)
+        self._rounds: list[Round] = []
+        self._names: list[str] = []
+        self._entered = 0
+        self.rows: list[int] = []
+        self.devices: list[Devices] = []
+
+    def make(self) -> Placement:
+        request, notes = self._request, self._domains.notes
+        listed = rules.listed_rows(self._table, request)
+        explain: Callable[[], Explanation]
+        try:
+            self._fill_tiers(listed, ())
+            if request.waive and (with_room := len(self.rows)) < request.count:
+                self._fill_tiers(listed, request.waive)
+                if over := len(self.rows) - with_room:
+                    notes += (
+                        f"{over:,} placed past the limit on {', '.join(request.waive)}, which is waived",
+                    )
+            placed = len(self.rows)
+            if placed == request.count:
+                explain = partial(Explanation, request.name, placed, notes=notes)
+            else:
+                self._enter()
+                refusal = Refusal(self._table, self._ledger, request, listed)
+                explain = _constant(refusal.explain(placed, request.count - placed, notes))
+        finally:
+            if self._entered:
+                self._ledger.remove(request, self.rows[: self._entered], self.devices[: self._entered], False)
+        return Placement(self._names, self.devices, request.count - placed, self._rounds, explain)
+
+    def _enter(self) -> None:
+        if self._entered < len(self.rows):
+            self._ledger.add(self._request, self.rows[self._entered :], self.devices[self._entered :], False)
+            self._entered = len(self.rows)
+
+    def _fill_tiers(self, listed: Ints | None, waived: Collection[str]) -> None:
+        request = self._request
+        self._enter()
+        rows = room.fitting(self._ledger, request, rules.standing(self._table, request).open, listed, waived)
+        waiver = f"; no node had room, so the limit on {', '.join(waived)} was waived" if waived else ""
+        for tier, alone, remark in self._tiers(rows):
+            if len(tier) and len(self.rows) < request.count:
+                self._enter()
+                ranking = self._ranking(waived)
+                record = self._hold_contest(tier, ranking, waived)
+                self._rounds.append(Round(record, ranking.why, alone, remark + waiver))
+
+    def _tiers(self, rows: Ints) -> Iterator[tuple[Ints, str, str]]:
+        """Each with the reason of a winner that has no rival, and a remark for every reason."""
+        request, remark = self._request, ""
+        if request.target:
+            on_target = np.isin(rows, rules.target_rows(self._table, request.target))
+            yield rows[on_target], "the target node", ""
+            rows, remark = rows[~on_target], f"; the target {request.target} could not take it"
+        if request.avoid:
+            avoided = np.isin(rows, self._table.rows_of(request.avoid))
+            yield rows[~avoided], f"{_ONLY} and is not avoided" if avoided.any() else _ONLY, remark
+            rows, remark = rows[avoided], f"{remark}; only avoided nodes had room"
+        yield rows, _ONLY, remark
+
+    def _ranking(self, waived: Collection[str]) -> Ranking:
+        ledger, request = self._ledger, self._request
+        match request.strategy:
+            case "least-loaded":
+                return ByLoad(ledger, request)
+            case "fewest-tasks":
+                return ByTasks(ledger, 1, self._scan_from)
+            # With no limit to stop them, the two that pack would heap all the excess on one node.
+            case "most-tasks" if not waived:
+                return ByTasks(ledger, -1, self._scan_from)
+            case "pack" if not waived:
+                return ByLoad(ledger, request, -1)
+        return Spread(ledger, ledger.staying.get(request.name, NOWHERE))
+
+    def _hold_contest(self, rows: Ints, ranking: Ranking, waived: Collection[str]) -> contest.Record:
+        request, levels = self._request, self._domains.levels
+        count = min(request.count - len(self.rows), 2**40)
+        keys = ranking.keys(rows)
+        tallies: list[Ints] = []
+        if levels:
+            own = self._ledger.staying.get(request.name, NOWHERE)
+            tallies = replicas_by_domain(levels, own, rules.usable(self._table, request))
+        gpu = request.amounts.get(GPU, 0)
+        if count == 1:
+            record = self._pick_one(rows, keys, levels, tallies)
+            free = self._ledger.devices.free[record.winners[0][2]]
+            self.devices.append(ranking.pick_devices(free, gpu) if gpu else ())
+        else:
+            short = contest.shortlist(rows, keys, levels, tallies, count)
+            rows = rows[short]
+            capacity = room.capacity(self._ledger, request, rows, count + 1, waived)
+            columns = keys[0][short], keys[1][short], rows, capacity, self._table.names[rows]
+            entries = list(zip(*(column.tolist() for column in columns), strict=True))
+            advance = self._with_devices(ranking, gpu, GPU in waived) if gpu else ranking.next
+            record = contest.run(contest.build(entries, rows, levels, tallies), len(levels), count, advance)
+        winners = record.winners
+        self.rows += [entry[2] for entry in winners]
+        self._names += [entry[4] for entry in winners]
+        self.devices += [()] * (len(self.rows) - len(self.devices))
+        return record
+
+    def _pick_one(
+        self, rows: Ints, keys: Keys, levels: Sequence[Level], tallies: Sequence[Ints]
+    ) -> contest.Record:
+        """The commonest case needs no heaps, only the best two."""
+        columns = [tally[level.codes[rows]] for level, tally in zip(levels, tallies, strict=True)]
+        ranks: list[Any] = []
+        for position in contest.best_two([*columns, *keys]):
+            row = rows.item(position)
+            rank: Any = (keys[0].item(position), keys[1].item(position), row, 1, self._table.names[row])
+            path = [rank]
+            for level, column in zip(reversed(levels), reversed(columns), strict=True):
+                path.insert(0, (column.item(position), path[0], None, level.names[level.codes[row]]))
+            ranks.append(path)
+        rival = ranks[1][0] if len(ranks) > 1 else None
+        return contest.Record(len(levels), [*ranks[0], *[None] * len(levels), rival])
+
+    def _with_devices(self, ranking: Ranking, gpu: int, waived: bool) -> contest.Advance:
+        """Picks each winner's devices as it wins, and retires a node whose devices are full."""
+        changed: dict[int, list[int]] = {}
+
+        def advance(entry: Entry) -> Entry:
+            row = entry[2]
+            free = changed.get(row, self._ledger.devices.free[row])
+            self.devices.append(ranking.pick_devices(free, gpu))
+            changed[row] = free = devices.after(free, gpu, self.devices[-1])
+            if waived or devices.fits(free, gpu):
+                return ranking.next(entry)
+            return (*entry[:3], 0, entry[4])
+
+        return advance
+
+
+def _constant(explanation: Explanation) -> Callable[[], Explanation]:
+    return lambda: explanation
