@@ -61,7 +61,12 @@ class Host(Machine):
             self.name,
             self.namespace("net"),
         )
-        self.shell('ip address add "$1/24" dev eth0; ip link set eth0 up', self.address)
+        # The same hardware address at each boot, or neighbours would call the old one for half a minute.
+        self.shell(
+            'ip address add "$1/24" dev eth0; ip link set eth0 address "$2" up',
+            self.address,
+            f"02:00:{socket.inet_aton(self.address).hex(':')}",
+        )
         if self.engine == "podman":
             self.shell(_NEST_CGROUPS, self._cgroup, *_cgroup_roots())
         self.start_engine()
