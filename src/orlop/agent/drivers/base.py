@@ -58,6 +58,7 @@ class Started:
     ip: str = ""  # The task's own address, where it has one that the agent can reach.
     image_health: HealthCheck | None = None  # The image's own check, which the agent runs.
     warning: str = ""  # What could not be honoured, such as a limit.
+    image_volumes: tuple[str, ...] = ()  # Named volumes made for the VOLUMEs that the image declares.
 
 
 @dataclass(frozen=True)
