@@ -3,6 +3,7 @@
 from datetime import datetime
 
 import msgspec
+import psutil
 
 from orlop.agent.drivers.base import Exit, Found, Started
 from orlop.agent.drivers.docker import marks, ports
@@ -53,9 +54,7 @@ class Container:
 
     def exit(self) -> Exit:
         """How it ended, given that it is not running."""
-        # After a reboot Podman reports code 0 for what was running, but no time of death.
-        seen = time_ns(self._state["FinishedAt"]) >= time_ns(self._state["StartedAt"])
-        if self.doomed or not self.has_run or not seen or self._state["ExitCode"] < 0:
+        if self.doomed or not self.has_run or self._state["ExitCode"] < 0 or self._lost_in_reboot():
             return Exit(None)
         # Docker also sets the flag when the kernel killed only a child, and the task then ended well.
         code = self._state["ExitCode"]
@@ -85,6 +84,12 @@ class Container:
             started=self.started() if self.has_run else None,
             exit=self.exit() if self.has_run and not self.running else None,
         )
+
+    def _lost_in_reboot(self) -> bool:
+        """Podman then reports code 0, which would pass for success, and no new time of death."""
+        began_ns, ended_ns = time_ns(self._state["StartedAt"]), time_ns(self._state["FinishedAt"])
+        # The times alone do not settle it: a very short run can be stamped as ending before it began.
+        return ended_ns < 0 or ended_ns < began_ns < psutil.boot_time() * 1e9
 
     def _endpoints(self) -> tuple[Endpoint, ...]:
         if self._details["HostConfig"]["NetworkMode"] == "host":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orlop.agent.drivers.base import Command, Engine, Exit, Found, Launch, Output, Session, Site, Started
 from orlop.agent.drivers.docker import marks
-from orlop.agent.drivers.docker.api import Api, Json, Refused, route
+from orlop.agent.drivers.docker.api import Api, Refused, route
 from orlop.agent.drivers.docker.container import Container
 from orlop.agent.drivers.docker.discovery import Address, find_engine
 from orlop.agent.drivers.docker.images import Images
@@ -59,8 +59,9 @@ class DockerDriver:
                 await connection.close()
                 raise
             self._connection = connection
-        api = self._connection.api
-        return _describe(api, await api.call("GET", "info"))
+        else:
+            await self._connection.tasks.adopt()  # Shows that the engine still answers.
+        return _describe(self._connection.api)
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -172,7 +173,8 @@ class DockerDriver:
         return False
 
 
-def _describe(api: Api, info: Json) -> Engine:
+def _describe(api: Api) -> Engine:
+    info = api.info
     root = info.get("DockerRootDir") or ""
     return Engine(
         # Podman makes up a new id each time that it is asked.

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from orlop.agent.drivers.base import Launch, Site, Started
 from orlop.agent.drivers.docker import config, marks, mounts, ports
@@ -66,11 +67,8 @@ class Tasks:
         await self._turns.run(task_id, lambda: self._remove(task_id))
 
     async def remove_stray_files(self) -> None:
-        async def remove(task_id: str) -> None:
-            await self._turns.run(task_id, lambda: self._remove_files_if_stray(task_id))
-
         for task_id in await self._files.task_ids():
-            await remove(task_id)
+            await self._turns.run(task_id, partial(self._remove_files_if_stray, task_id))
 
     async def _check(self, launch: Launch) -> None:
         if not launch.spec.image:
