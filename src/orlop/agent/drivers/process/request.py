@@ -49,7 +49,7 @@ def signal_number(name: str) -> int:
     match = re.fullmatch(r"(\d{1,3})|(?:SIG)?([A-Z][A-Z0-9]*)([+-]\d{1,2})?", name.upper(), re.ASCII)
     if match and (match[1] or f"SIG{match[2]}" in signal.Signals.__members__):
         number = int(match[1]) if match[1] else signal.Signals[f"SIG{match[2]}"] + int(match[3] or 0)
-        if number in signal.valid_signals():
+        if 0 < number <= signal.SIGRTMAX:
             return number
     raise CouldNotStart(f"{name!r} is not a signal", "Name one like SIGTERM or SIGINT.")
 

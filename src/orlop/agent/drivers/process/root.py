@@ -95,10 +95,10 @@ class Root:
 
     def _outside(self, path: str) -> str | None:
         """Where the task will find `path`. None if that is in its own folder or a volume, yet to be made."""
-        normal = Path(os.path.normpath(path))
-        if not normal.is_relative_to(self._path):
+        normal, root = f"{os.path.normpath(path)}/", f"{self._path}/"
+        if not normal.startswith(root):
             return path
-        parts = normal.relative_to(self._path).parts
+        parts = _parts(normal.removeprefix(root))
         for mount in self._spec.mounts:
             target = _parts(mount.target)
             if mount.kind in ("bind", "project") and parts[: len(target)] == target:

@@ -40,8 +40,6 @@ def main() -> None:
     _listen(loop, keeper)
     gc.freeze()  # A collection in a child would touch, and so copy, every page.
     keeper.serve()
-    with suppress(FileNotFoundError):
-        os.unlink(SOCKET)
 
 
 def _reset_signals() -> None:
