@@ -13,7 +13,9 @@ from orlop.placement.decision import Decision
 from orlop.placement.eviction import Eviction, Occupant, evict_for
 from orlop.placement.explanation import Explanation
 from orlop.placement.ledger import Ledger
+from orlop.placement.mix import Mix
 from orlop.placement.node import READY, Node
+from orlop.placement.pack import Packer
 from orlop.placement.rankings import Spread
 from orlop.placement.refusal import Refusal
 from orlop.placement.request import Request
@@ -31,6 +33,8 @@ class Cluster:
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self._table = NodeTable()
         self._ledger = Ledger()
+        self._mix = Mix()
+        self._packer = Packer(self._table, self._ledger, self._mix)
         self._scan_from = 0
         nodes = list(nodes)
         self._table.grow(len(nodes))
@@ -57,14 +61,15 @@ class Cluster:
 
     def choose(self, request: Request) -> Placement:
         """Decides where the replicas would go, and changes nothing."""
-        return Decision(self._table, self._ledger, request, self._scan_from).make()
+        return Decision(self._table, self._ledger, self._packer, request, self._scan_from).make()
 
     def place(self, request: Request) -> Placement:
         """Chooses, and counts the replicas that fit."""
-        decision = Decision(self._table, self._ledger, request, self._scan_from)
+        decision = Decision(self._table, self._ledger, self._packer, request, self._scan_from)
         placement = decision.make()
         if decision.rows:
             self._ledger.add(request, decision.rows, decision.devices, False)
+            self._mix.count(request, len(decision.rows))
             if request.strategy in _SCANNING and not request.target:
                 self._scan_from = decision.rows[-1] + 1
         return placement
@@ -86,6 +91,7 @@ class Cluster:
         known = self._table.rows
         if rows := [known[name] if name in known else self._claim(name) for name in nodes]:
             self._ledger.add(request, rows, held, leaving)
+            self._mix.count(request, len(rows))
 
     def remove(
         self,
@@ -102,6 +108,7 @@ class Cluster:
         if (row := self._ledger.lacking(request, rows, held, leaving)) is not None:
             raise Invalid(f"node {nodes[rows.index(row)]!r} holds no such replica of {request.name!r}")
         self._ledger.remove(request, rows, held, leaving)
+        self._mix.count(request, -len(rows))
         self._release(rows)
 
     def eligible(self, request: Request) -> list[str]:

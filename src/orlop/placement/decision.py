@@ -10,12 +10,13 @@ from orlop.placement import contest, devices, room, rules
 from orlop.placement.domains import Level, domains_for, replicas_by_domain
 from orlop.placement.explanation import Explanation
 from orlop.placement.ledger import NOWHERE, Ledger
+from orlop.placement.pack import Packer
 from orlop.placement.rankings import ByLoad, ByTasks, Entry, Keys, Ranking, Spread
 from orlop.placement.refusal import Refusal
 from orlop.placement.request import Request
 from orlop.placement.result import Placement, Round
 from orlop.placement.table import NodeTable
-from orlop.placement.values import GPU, Devices, Ints
+from orlop.placement.values import GPU, Devices, Ints, Mask
 
 _ONLY = "the only node that fits"
 
@@ -28,8 +29,11 @@ class Decision:
     entered in the ledger for the time being and taken out again before `make` returns.
     """
 
-    def __init__(self, table: NodeTable, ledger: Ledger, request: Request, scan_from: int) -> None:
-        self._table, self._ledger, self._request, self._scan_from = table, ledger, request, scan_from
+    def __init__(
+        self, table: NodeTable, ledger: Ledger, packer: Packer, request: Request, scan_from: int
+    ) -> None:
+        self._table, self._ledger, self._packer = table, ledger, packer
+        self._request, self._scan_from = request, scan_from
         self._domains = domains_for(table, request)
         self._rounds: list[Round] = []
         self._names: list[str] = []
@@ -69,7 +73,7 @@ class Decision:
     def _fill_tiers(self, listed: Ints | None, waived: Collection[str]) -> None:
         request = self._request
         self._enter()
-        rows = room.fitting(self._ledger, request, rules.standing(self._table, request).open, listed, waived)
+        rows = room.fitting(self._ledger, request, self._allowed(listed, waived), listed, waived)
         waiver = f"; no node had room, so the limit on {', '.join(waived)} was waived" if waived else ""
         for tier, alone, remark in self._tiers(rows):
             if len(tier) and len(self.rows) < request.count:
@@ -77,6 +81,15 @@ class Decision:
                 ranking = self._ranking(waived)
                 record = self._hold_contest(tier, ranking, waived)
                 self._rounds.append(Round(record, ranking.why, alone, remark + waiver))
+
+    def _allowed(self, listed: Ints | None, waived: Collection[str]) -> Mask:
+        request = self._request
+        standing = rules.standing(self._table, request)
+        if request.strategy != "pack" or request.count != 1:
+            return standing.open
+        if waived or listed is not None or request.target or request.avoid or self._domains.levels:
+            return standing.open  # Each of these tells empty nodes of one size apart.
+        return self._packer.contenders(standing)
 
     def _tiers(self, rows: Ints) -> Iterator[tuple[Ints, str, str]]:
         """Each with the reason of a winner that has no rival, and a remark for every reason."""
@@ -102,7 +115,7 @@ class Decision:
             case "most-tasks" if not waived:
                 return ByTasks(ledger, -1, self._scan_from)
             case "pack" if not waived:
-                return ByLoad(ledger, request, -1)
+                return self._packer.ranking(request)
         return Spread(ledger, ledger.staying.get(request.name, NOWHERE))
 
     def _hold_contest(self, rows: Ints, ranking: Ranking, waived: Collection[str]) -> contest.Record:
@@ -117,7 +130,7 @@ class Decision:
         if count == 1:
             record = self._pick_one(rows, keys, levels, tallies)
             free = self._ledger.devices.free[record.winners[0][2]]
-            self.devices.append(ranking.pick_devices(free, gpu) if gpu else ())
+            self.devices.append(ranking.take_devices(record.winners[0][2], free, gpu) if gpu else ())
         else:
             short = contest.shortlist(rows, keys, levels, tallies, count)
             rows = rows[short]
@@ -155,7 +168,7 @@ class Decision:
         def advance(entry: Entry) -> Entry:
             row = entry[2]
             free = changed.get(row, self._ledger.devices.free[row])
-            self.devices.append(ranking.pick_devices(free, gpu))
+            self.devices.append(ranking.take_devices(row, free, gpu))
             changed[row] = free = devices.after(free, gpu, self.devices[-1])
             if waived or devices.fits(free, gpu):
                 return ranking.next(entry)

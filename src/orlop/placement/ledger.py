@@ -61,6 +61,8 @@ class Ledger:
         self.leaving: dict[str, dict[int, int]] = {}
         self.shunned: dict[str, dict[int, int]] = {}  # Replicas whose anti-affinity names this name.
         self.ports: dict[tuple[int, str], dict[int, list[tuple[str, str]]]] = {}  # Each (host_ip, name).
+        self.changed: set[int] = set()  # Rows, for the packer to catch up on and clear.
+        self.opened = 0  # No fewer than the times that an empty row has been given a replica.
 
     def grow(self, size: int) -> None:
         if size == self.size:
@@ -82,6 +84,7 @@ class Ledger:
     def set_limits(self, row: int, node: Node | None) -> None:
         limits = node.limits if node else {}
         self._open(limits)
+        self.changed.add(row)
         for name, resource in self.resources.items():
             resource.set_limit(row, limits.get(name, 0))
         self.devices.set_limits(row, node.device_limits if node else ())
@@ -138,17 +141,22 @@ class Ledger:
     def _count(self, request: Request, rows: Sequence[int], leaving: bool, sign: int) -> None:
         counts = {rows[0]: 1} if len(rows) == 1 else Counter(rows)
         self._open(request.amounts)
+        self.changed.update(counts)
         _merge(self.leaving if leaving else self.staying, request.name, counts, sign)
         for name in request.anti_affinity:
             _merge(self.shunned, name, counts, sign)
         if len(counts) <= _FEW_ROWS:
             for row, count in counts.items():
-                self.occupants[row] += sign * count
-                self.tasks[row] += 0 if leaving else sign * count
+                before = self.occupants.item(row)
+                self.opened += not before
+                self.occupants[row] = before + sign * count
+                if not leaving:
+                    self.tasks[row] = self.tasks.item(row) + sign * count
                 for name, amount in request.amounts.items():
                     self.resources[name].take(row, sign * count * amount)
             return
         at, numbers = as_arrays(counts)
+        self.opened += len(counts)
         self.occupants[at] += sign * numbers
         self.tasks[at] += 0 if leaving else sign * numbers
         for name, amount in request.amounts.items():

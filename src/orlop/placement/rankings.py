@@ -33,7 +33,8 @@ class Ranking(ABC):
     def why(winner: Entry, rival: Entry) -> str:
         """What set the two apart. It is called later, so it may read nothing but the entries."""
 
-    def pick_devices(self, free: Sequence[int], gpu: int) -> Devices:
+    def take_devices(self, row: int, free: Sequence[int], gpu: int) -> Devices:
+        """The devices of a replica that has just won this row. Called before `next`."""
         return devices.pick(free, gpu)
 
 

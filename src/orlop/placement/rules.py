@@ -14,6 +14,8 @@ from orlop.placement.request import Request
 from orlop.placement.table import NodeTable
 from orlop.placement.values import Ints, Mask
 
+Terms = tuple[Any, ...]  # All of a request that its standing rules are made from.
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -58,7 +60,14 @@ class Standing:
 
 
 def standing(table: NodeTable, request: Request) -> Standing:
-    key = (request.pools, request.constraints, request.driver, request.platform, request.user)
+    return standing_under(table, terms(request))
+
+
+def terms(request: Request) -> Terms:
+    return request.pools, request.constraints, request.driver, request.platform, request.user
+
+
+def standing_under(table: NodeTable, key: Terms) -> Standing:
     return table.derived(key, lambda: Standing(table, _rules(*key)))
 
 
@@ -76,8 +85,7 @@ def usable(table: NodeTable, request: Request) -> Mask:
 
 def passes(request: Request, node: Node) -> bool:
     """The same as `Standing.eligible`, for one node."""
-    rules = _rules(request.pools, request.constraints, request.driver, request.platform, request.user)
-    return all(rule.allows(node) for rule in rules)
+    return all(rule.allows(node) for rule in _rules(*terms(request)))
 
 
 def is_listed(request: Request, node: Node) -> bool:
