@@ -77,6 +77,12 @@ def test_a_link_that_leads_outside_is_kept_only_on_request(tmp_path, outside, en
     assert is_untouched(outside)
 
 
+def test_a_link_may_loop_but_not_leave_and_come_back(tmp_path, outside):
+    unpack(write_tar(tmp_path / "tar", [(LINK, "a", "b"), (LINK, "b", "a")], outside), tmp_path / "in")
+    with pytest.raises(Invalid, match="leads outside"):
+        unpack(write_tar(tmp_path / "tar", [(LINK, "c", "../in/note")], outside), tmp_path / "in")
+
+
 def test_a_file_replaces_a_link_of_its_name(tmp_path, outside):
     unpack(write_tar(tmp_path / "tar", [(LINK, "a", "{}/note"), (FILE, "a", "")], outside), tmp_path / "in")
     assert (tmp_path / "in" / "a").read_text() == "new"

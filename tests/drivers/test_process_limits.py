@@ -63,24 +63,21 @@ class TestLimits(ProcessFixtures):
 
 def version_2(path):
     """A plain folder in the place of a cgroup that is not the root."""
-    path.mkdir()
+    path.mkdir(parents=True)
     (path / "cgroup.type").write_text("domain\n")
     return dict.fromkeys(("cpu", "memory", "pids"), Cgroup(2, str(path.parent), str(path)))
 
 
-def test_in_version_2_tasks_are_siblings_of_the_agent(tmp_path):
-    limits = {"cpu": 1.5, "memory": 4096, "pids": 7}
-    assert cgroups.create("task", limits, version_2(tmp_path / "agent")) == ([f"{tmp_path}/task"], "")
-    written = {path.name: path.read_text() for path in (tmp_path / "task").iterdir()}
+def test_in_version_2_tasks_are_beside_the_keeper_in_its_scope(tmp_path):
+    scope, limits = tmp_path / "orlop-keeper-1.scope", {"cpu": 1.5, "memory": 4096, "pids": 7}
+    assert cgroups.create("task", limits, version_2(scope / "keeper")) == ([f"{scope}/task"], "")
+    written = {path.name: path.read_text() for path in (scope / "task").iterdir()}
     assert written == {"cpu.max": "150000 100000", "memory.max": "4096", "pids.max": "7"}
 
 
-def test_in_version_2_a_unit_s_own_cgroup_is_left_fit_for_the_next_agent(tmp_path):
+def test_in_version_2_a_unit_s_cgroup_is_left_fit_for_the_next_agent(tmp_path):
     paths, warning = cgroups.create("task", {"cpu": 1, "pids": 7}, version_2(tmp_path / "orlop.service"))
-    assert (paths, warning) == (
-        [],
-        "the limit on cpu and pids is not enforced: no cgroup is delegated to the agent",
-    )
+    assert paths == [] and warning.startswith("the limit on cpu, pids is not enforced: systemd")
     assert [path.name for path in tmp_path.rglob("*")] == ["orlop.service", "cgroup.type"]
 
 

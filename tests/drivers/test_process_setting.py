@@ -135,14 +135,16 @@ class TestPorts(ProcessFixtures):
 
     async def test_two_agents_never_allot_a_port_that_is_not_yet_bound(self, open_driver, new_site, task):
         drivers = [await open_driver(new_site()) for _ in range(2)]
-        ports = (Port(80, 19310, 19313),)
+        first = 10_000 + os.getpid() % 2000 * 4  # Another run of these tests may be using its own four.
+        ports = (Port(80, first, first + 3),)
         outcomes = await asyncio.gather(
             *(run(driver, task(POLITE, ports=ports)) for driver in drivers * 3), return_exceptions=True
         )
         refused = [outcome for outcome in outcomes if isinstance(outcome, CouldNotStart)]
         allotted = [outcome.endpoints[0].port for outcome in outcomes if outcome not in refused]
-        assert allotted and len(set(allotted)) == len(allotted) and set(allotted) <= set(range(19310, 19314))
-        assert "19310-19313/tcp are all taken" in str(refused[0])
+        assert allotted and len(set(allotted)) == len(allotted)
+        assert first <= min(allotted) and max(allotted) <= first + 3
+        assert f"{first}-{first + 3}/tcp are all taken" in str(refused[0])
 
     async def test_a_restart_keeps_the_port_while_it_is_free(self, driver, task):
         launch = task(POLITE, ports=(Port(80),))

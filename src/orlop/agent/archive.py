@@ -14,6 +14,7 @@ from orlop.model.errors import Invalid
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _CHUNK_BYTES = 2**18
+_MOST_LINKS = 40  # The kernel follows no more, so a longer chain leads nowhere.
 
 
 def unpack(tar_path: Path, destination: Path, *, keep_outward_links: bool = False) -> None:
@@ -139,13 +140,29 @@ def _set_attributes(descriptor: int, entry: tarfile.TarInfo) -> None:
 
 def _refuse_outward_links(entries: list[tarfile.TarInfo], destination: Path) -> None:
     # Only now can we tell, since one link may lead through another that came later.
-    inside = os.path.realpath(destination)
-    links = [destination / entry.name for entry in entries if entry.issym() or entry.islnk()]
-    outward = [link for link in links if not Path(os.path.realpath(link)).is_relative_to(inside)]
-    for link in outward:
-        link.unlink(missing_ok=True)
+    links = [entry.name for entry in entries if entry.issym() or entry.islnk()]
+    outward = [name for name in links if _leads_out(destination, name)]
+    for name in outward:
+        (destination / name).unlink(missing_ok=True)
     if outward:
-        raise Invalid(f"the archive's link {str(outward[0].relative_to(destination))!r} leads outside it")
+        raise Invalid(f"the archive's link {outward[0]!r} leads outside it")
+
+
+def _leads_out(root: Path, name: str) -> bool:
+    """Not realpath: a link that leaves and comes back in would stay outside once `root` is renamed."""
+    here, ahead, links = root, list(_parts(name)), 0
+    while ahead and links <= _MOST_LINKS:
+        step = ahead.pop(0)
+        if step.startswith("/") or (step == ".." and here == root):
+            return True
+        if step == "..":
+            here = here.parent
+        elif os.path.islink(here / step):
+            ahead[:0] = (here / step).readlink().parts
+            links += 1
+        else:
+            here /= step
+    return False
 
 
 def _walk(folder: Path) -> Iterator[Path]:

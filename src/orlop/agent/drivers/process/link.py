@@ -17,7 +17,9 @@ from orlop.agent.drivers.process.keeper import PROTOCOL, SOCKET, View, cgroups
 from orlop.agent.drivers.process.keeper.loop import Message
 from orlop.model.errors import OrlopError, Unavailable, error_from_code
 
+_PYTHON = (sys.executable, "-I", "-S", "-X", "utf8")
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from keeper.main import main; main()  # orlop keeper"
+_LAUNCH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 _KEEPER_LOG = "keeper.log"
 _PATIENCE_S = 30
 _ATTEMPTS = 8
@@ -116,14 +118,11 @@ class Link:
             await self._changes.setdefault(task_id, asyncio.Event()).wait()
 
     async def _find_keeper(self) -> None:
-        launches = 0
         for attempt in range(_ATTEMPTS):
             try:
                 peer = dial(self._directory)
             except (FileNotFoundError, ConnectionRefusedError):
-                # systemd may refuse us a scope, and a keeper without limits is better than none.
-                peer = await _launch(self._directory, _scope_command() if not launches else [])
-                launches += 1
+                peer = await _launch(self._directory)
             if await self._greet(peer):
                 return
             await asyncio.sleep(0.02 * 2**attempt)  # Another keeper is just coming or going.
@@ -189,37 +188,34 @@ async def receive(reader: asyncio.StreamReader) -> Message | None:
     return message
 
 
-async def _launch(directory: Path, prefix: list[str]) -> socket.socket:
+async def _launch(directory: Path) -> socket.socket:
     # The folder is named only for the sake of people who read `ps`.
-    command = [
-        sys.executable,
-        "-I",
-        "-S",
-        "-X",
-        "utf8",
-        "-c",
-        _BOOTSTRAP,
-        str(Path(__file__).parent),
-        directory,
-    ]
-    wanted = ("PATH", "LD_LIBRARY_PATH", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+    command = [*_PYTHON, "-c", _BOOTSTRAP, str(Path(__file__).parent), str(directory)]
     ours, theirs = socket.socketpair()
     try:
-        with theirs, open(directory / _KEEPER_LOG, "ab") as log:
-            launcher = subprocess.Popen(
-                [*prefix, *map(str, command)],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=log,
-                cwd=directory,
-                env={name: os.environ[name] for name in wanted if name in os.environ},
-                start_new_session=True,
-            )
-        await asyncio.to_thread(launcher.wait)
+        with theirs:
+            scope = _scope_command()
+            # systemd may refuse us a scope, and a keeper that sets no limits is better than none.
+            if not scope or await _run([*scope, *command], directory, theirs):
+                await _run(command, directory, theirs)
     except BaseException:
         ours.close()
         raise
     return ours
+
+
+async def _run(command: list[str], directory: Path, connection: socket.socket) -> int:
+    with open(directory / _KEEPER_LOG, "ab") as log:
+        launcher = subprocess.Popen(
+            command,
+            stdin=connection.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            cwd=directory,
+            env={name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ},
+            start_new_session=True,
+        )
+    return await asyncio.to_thread(launcher.wait)
 
 
 def _scope_command() -> list[str]:

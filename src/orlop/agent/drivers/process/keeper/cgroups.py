@@ -1,17 +1,18 @@
 """Limits through cgroups, version 1 or 2. A task has a cgroup only if it has a limit.
 
-In version 2 a cgroup may hand controllers to its children only while it holds no process itself. So the
-tasks' cgroups cannot be children of the keeper's, and must be its siblings. We take the parent to be ours
-when the keeper's cgroup is called `agent`, as `DelegateSubgroup=agent` arranges. We never move an agent out
-of its unit's own cgroup to make room: systemd would put the next agent there, fail, and leave the unit down.
+In version 2 a cgroup may hand controllers to its children only while it holds no process itself. The usual
+answer, to move out of the unit's cgroup into a leaf, is a trap for a unit whose processes outlive it: systemd
+puts the next agent in the unit's cgroup, is refused by the kernel, and leaves the unit down. Some versions do
+so in spite of DelegateSubgroup. So the keeper gets a scope of its own, where nothing is started again, and
+there it does move into a leaf, beside the tasks.
 """
 
 import os
 from contextlib import suppress
 from typing import NamedTuple
 
-LEAF = "agent"
 SCOPE_PREFIX = "orlop-keeper-"
+_LEAF = "keeper"
 _CPU_PERIOD_US = 100_000
 
 
@@ -54,8 +55,8 @@ def settle_in_scope() -> None:
     for own in set(own_cgroups().values()):
         if own.version == 2 and os.path.basename(own.path).startswith(SCOPE_PREFIX):
             with suppress(OSError):  # `create` explains it to the first task that has a limit.
-                os.mkdir(f"{own.path}/{LEAF}")
-                join(f"{own.path}/{LEAF}")
+                os.mkdir(f"{own.path}/{_LEAF}")
+                join(f"{own.path}/{_LEAF}")
 
 
 def create(name: str, limits: dict[str, float], own: dict[str, Cgroup]) -> tuple[list[str], str]:
@@ -66,7 +67,7 @@ def create(name: str, limits: dict[str, float], own: dict[str, Cgroup]) -> tuple
         if controller not in own:
             reason = "no cgroup controller for it is mounted"
         elif (parent := _parent_for_tasks(own[controller])) is None:
-            reason = "no cgroup is delegated to the agent"
+            reason = "systemd gave the keeper no scope; run the agent as root or as a user unit"
         else:
             path = f"{parent}/{name}"
             try:
@@ -78,9 +79,7 @@ def create(name: str, limits: dict[str, float], own: dict[str, Cgroup]) -> tuple
                 if path not in paths:
                     remove(path)
         failures.setdefault(reason, []).append(controller)
-    warnings = [
-        f"the limit on {' and '.join(names)} is not enforced: {why}" for why, names in failures.items()
-    ]
+    warnings = [f"the limit on {', '.join(names)} is not enforced: {why}" for why, names in failures.items()]
     return sorted(paths), "; ".join(warnings)
 
 
@@ -119,7 +118,7 @@ def _parent_for_tasks(own: Cgroup) -> str | None:
     if own.version == 1 or not os.path.exists(f"{own.path}/cgroup.type"):
         return own.path
     parent, name = os.path.split(own.path)
-    return parent if name == LEAF else None
+    return parent if name == _LEAF and os.path.basename(parent).startswith(SCOPE_PREFIX) else None
 
 
 def _set_limit(path: str, version: int, controller: str, amount: float) -> None:
