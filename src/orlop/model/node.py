@@ -28,6 +28,7 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
     engine_id: str = ""  # Equal for agents that share an engine, and so its volumes.
     engine_labels: dict[str, str] = {}
     problem: str = ""  # Why it can take no new work, such as a nearly full disk.
+    warnings: tuple[str, ...] = ()
     version: str = ""
 
 

@@ -41,6 +41,7 @@ class Revision(Record, frozen=True):
     author: str = ""
     restarts: int = 0  # Raised to replace the tasks of an unchanged spec.
     note: str = ""
+    rolled_out: bool = False
 
 
 class Intent(StrEnum):
@@ -108,7 +109,7 @@ class Task(Record, frozen=True):
     reserved: dict[str, float] | None = None  # Its pool's default, where it reserves nothing itself.
     bound_to: str = ""  # A global task's node.
     held_on: str = ""  # Where room is kept for it while it waits.
-    replaces: str = ""  # Set while the move counts against the service's disruption budget.
+    replaces: str = ""  # Its predecessor, while the change counts against the disruption budget.
     run: int = 0
     reason: str = ""  # Why it is on its node.
     cause: str = ""  # Why it is leaving.

@@ -202,7 +202,7 @@ class Changes(View, frozen=True):
     """What a deploy did, or would do."""
 
     app: str
-    services: dict[str, str]  # created, updated, scaled, unchanged or removed.
+    services: dict[str, str]  # created, updated, scaled, unchanged, stopped, started or removed.
     revisions: dict[str, int]
     notes: list[str]
     steps: list[Step] = []  # In a plan only.
@@ -215,9 +215,23 @@ class RunView(View, frozen=True):
     blocked: str
 
 
+class NewToken(View, frozen=True):
+    token: str
+    expires_at: float
+
+
+class Problem(View, frozen=True):
+    """The body of every answer that is not a success."""
+
+    code: str
+    message: str
+    hint: str
+
+
 class DeployRequest(Body, frozen=True):
     deployment: Deployment
     remove_orphans: bool = False
+    check: bool = False  # First have nodes fetch the images and try the ports, and refuse if they cannot.
 
 
 class RunRequest(Body, frozen=True):
@@ -256,6 +270,16 @@ class JoinTokenRequest(Body, frozen=True):
     pool: str = "default"
     role: Literal["", "manager", "worker"] = ""
     ttl_s: float = 86400
+
+
+class ExecRequest(Body, frozen=True):
+    command: tuple[str, ...]
+    tty: bool = False
+    stdin: bool = False
+    user: str = ""
+    working_dir: str = ""
+    environment: dict[str, str] = {}
+    size: tuple[int, int] | None = None  # Rows and columns.
 
 
 class JoinRequest(Body, frozen=True):

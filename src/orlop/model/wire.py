@@ -4,6 +4,7 @@ An agent keeps one stream open for orders and reports. Anything bulky or slow, s
 a further connection that the agent opens when asked, so that it never stands in the way of a heartbeat.
 """
 
+import struct
 from enum import IntEnum
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from msgspec import Struct
 from orlop.model.node import NodeFacts, Stranger, VolumeReport
 from orlop.model.spec import RegistryLogin, ServiceSpec
 from orlop.model.status import Desired, TaskStatus
+from orlop.model.views import ExecRequest
 
 PROTOCOL = 1
 
@@ -115,21 +117,13 @@ class ReadLogs(Message, frozen=True):
 
 class Execute(Message, frozen=True):
     task: str
-    argv: tuple[str, ...]
-    tty: bool = False
-    stdin: bool = False
-    user: str = ""
-    working_dir: str = ""
-    environment: dict[str, str] = {}
-    size: tuple[int, int] | None = None  # Rows and columns.
+    request: ExecRequest
 
 
 class Trial(Message, frozen=True):
     """Finds out whether a revision could start here, and changes nothing but the image cache."""
 
-    bundle: Bundle
-    slot: int = 1
-    start: bool = True  # False checks the ports alone.
+    bundle: Bundle | None = None
     ports: tuple[tuple[str, int, str], ...] = ()  # Each must be free: address, port and protocol.
 
 
@@ -178,6 +172,15 @@ class Frame(IntEnum):
     DATA = 4
     DONE = 5  # JSON: the errand's result. Always last, unless ERROR is.
     ERROR = 6  # JSON: a Refusal.
+
+
+# On an HTTP stream, which has no messages, each frame's kind and length go before it.
+FRAME_HEAD = struct.Struct(">BI")
+MAX_FRAME_BYTES = 2**20
+
+
+def pack_frame(kind: int, data: bytes) -> bytes:
+    return FRAME_HEAD.pack(kind, len(data)) + data
 
 
 class LogEntry(Part, frozen=True, array_like=True):

@@ -1,0 +1,132 @@
+"""The cycle that every change goes through.
+
+    begin(now), then run(command) for each command, then plan(), then committed() or undo()
+
+Between `begin` and the last step the state is ahead of the store, and nobody else may read it.
+"""
+
+from collections.abc import Callable, Iterable
+from random import Random
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from orlop.control import pruning, scheduler
+from orlop.control.liveness import Liveness
+from orlop.control.settings import Settings
+from orlop.control.settling import settle
+from orlop.control.state import Change, State
+from orlop.model.records import DEFAULT_POOL, Cluster, Pool, Record
+from orlop.model.wire import Fence
+
+T = TypeVar("T")
+
+_KEPT_EPOCHS = 50
+_PRUNE_INTERVAL_S = 60.0
+_STARVATION_INTERVAL_S = 10.0
+
+
+class Plan(NamedTuple):
+    sequence: int
+    changes: list[Change]
+
+
+class Control:
+    def __init__(
+        self,
+        records: Iterable[Record],
+        epoch: int,
+        sequence: int,
+        settings: Settings,
+        random: Random,
+        now: float,
+    ) -> None:
+        self.state = State(settings, random, now)
+        self.state.load(records)
+        self.liveness = Liveness(self.state)
+        self.epoch = epoch
+        self.sequence = sequence
+        self._pruned_at = self._reviewed_at = now
+        self._looked_at: dict[str, None] = {}
+
+    @property
+    def fence(self) -> Fence:
+        cluster = self.state.cluster
+        return Fence(cluster.id, cluster.incarnation, self.epoch, self.sequence)
+
+    @property
+    def next_wake(self) -> float:
+        """When to begin again, if nothing arrives before."""
+        state = self.state
+        return state.now if state.agenda.dirty else min(state.agenda.next_alarm, state.now + 0.5)
+
+    def begin(self, now: float) -> None:
+        self.state.now = now
+        if not self.state.clusters or self.epoch not in self.state.cluster.epoch_starts:
+            self._open_epoch()
+        self.liveness.sweep()
+        self.state.agenda.ring(now)
+
+    def run(self, command: Callable[[State], T], author: str = "") -> T:
+        """A command that raises has changed nothing."""
+        mark = self.state.mark
+        self.state.author = author
+        try:
+            return command(self.state)
+        except BaseException:
+            self.state.undo(mark)
+            raise
+        finally:
+            self.state.author = ""
+
+    def plan(self) -> Plan:
+        state = self.state
+        self._looked_at.update(settle(state))
+        if abs(state.now - self._reviewed_at) >= _STARVATION_INTERVAL_S:
+            self._reviewed_at = state.now
+            scheduler.relieve_starving(state)
+            self._looked_at.update(settle(state))
+        if abs(state.now - self._pruned_at) >= _PRUNE_INTERVAL_S:
+            self._pruned_at = state.now
+            pruning.prune_expired(state)
+        pruning.prune_events(state)
+        return Plan(self.sequence + 1, state.changes())
+
+    def committed(self, plan: Plan) -> None:
+        """An empty plan needs no commit, and uses up no sequence number."""
+        self.state.keep_changes()
+        self._looked_at.clear()
+        if plan.changes:
+            self.sequence = plan.sequence
+
+    def undo(self) -> None:
+        self.state.undo()
+        self.state.agenda.dirty.update(self._looked_at)
+        self.state.agenda.room_changed = True
+
+    def lacks_history(self, seen: Fence | None) -> bool:
+        """Whether an agent has seen commits that the store lacks, as an old copy of it would."""
+        cluster = self.state.cluster
+        if seen is None or (seen.cluster, seen.incarnation) != (cluster.id, cluster.incarnation):
+            return False
+        later = [start for epoch, start in cluster.epoch_starts.items() if epoch > seen.epoch]
+        return seen.epoch > self.epoch or seen.sequence > min(later, default=self.sequence)
+
+    def doubt_history(self, seen: Fence | None) -> None:
+        """Takes a new incarnation, so that tasks from the missing time are not stopped for being absent."""
+        state = self.state
+        if self.lacks_history(seen):
+            state.put(replace(state.cluster, incarnation=_random_id(state)))
+            state.record("store", "the store is older than what agents have seen; tasks that it lacks stay")
+
+    def _open_epoch(self) -> None:
+        state = self.state
+        if not state.clusters:
+            state.put(Cluster(_random_id(state), _random_id(state)))
+            state.put(Pool(DEFAULT_POOL))
+        starts = sorted((state.cluster.epoch_starts | {self.epoch: self.sequence}).items())
+        state.put(replace(state.cluster, epoch_starts=dict(starts[-_KEPT_EPOCHS:])))
+
+
+def _random_id(state: State) -> str:
+    return f"{state.random.getrandbits(64):016x}"

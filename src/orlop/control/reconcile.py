@@ -1,0 +1,161 @@
+"""Brings one service's tasks in line with what is wanted. It serves events, start-up and failover alike."""
+
+from collections.abc import Callable
+
+from orlop.control import jobs, moves, pruning, rollouts, slots
+from orlop.control.dependencies import unmet_dependency
+from orlop.control.roster import Roster
+from orlop.control.state import State
+from orlop.control.tasks import (
+    SlotKey,
+    dismiss,
+    is_lost,
+    label,
+    may_be_running,
+    ready_at,
+    slot_key,
+    trouble,
+)
+from orlop.model.records import Intent, Progress, Service, Task
+from orlop.model.status import Desired, TaskState
+
+# The first step that changes anything ends the pass. Its change marks the service dirty again, so each step
+# can rely on those before it having nothing left to do.
+_STEPS: tuple[Callable[[State, Roster], None], ...] = (
+    jobs.follow_schedule,
+    jobs.clear_earlier_runs,
+    slots.replace_lost,
+    rollouts.judge_failures,
+    moves.finish_moves,
+    slots.resize,
+    moves.adopt_revision,
+    moves.begin_moves,
+)
+
+
+def reconcile(state: State, service_id: str) -> None:
+    service = state.services.get(service_id)
+    if service is None:
+        state.agenda.enqueue(service_id, [])
+        return
+    if service.intent is not Intent.RUNNING:
+        _wind_down(state, service)
+        return
+    roster = Roster(state, service)
+    mark = state.mark
+    for step in _STEPS:
+        step(state, roster)
+        if state.mark != mark:
+            state.agenda.dirty[service_id] = None
+            return
+    placeable, blocked = _placeable(state, roster)
+    state.agenda.enqueue(service_id, placeable)
+    progress = _count(state, roster, blocked)
+    rollouts.conclude(state, roster, progress)
+    state.annotate(service_id, progress=progress, waiting=service.waiting if placeable else "")
+    pruning.prune_service(state, roster)
+
+
+def _wind_down(state: State, service: Service) -> None:
+    state.agenda.enqueue(service.id, [])
+    is_removed = service.intent is Intent.REMOVED
+    needed_by = _live_dependant(state, service)
+    for task in list(state.tasks_of[service.id]):
+        if task.finished and not is_removed:
+            continue
+        if not (needed_by and may_be_running(task)):
+            cause = "the service was removed" if is_removed else "the service was stopped"
+            dismiss(state, task, cause, Desired.REMOVE if is_removed else Desired.STOP)
+    tasks = state.tasks_of[service.id]
+    if is_removed and not tasks:
+        pruning.delete_service(state, service)
+        return
+    leaving = sum(not is_lost(state, task) and (is_removed or not task.finished) for task in tasks)
+    blocked = f"waiting for {needed_by} to stop" if needed_by and leaving else ""
+    state.annotate(service.id, progress=Progress(leaving=leaving, blocked=blocked), waiting="")
+    pruning.prune_abandoned(state, service)
+
+
+def _live_dependant(state: State, service: Service) -> str:
+    """Services stop in the reverse of the order in which they start."""
+    for watcher in state.watchers[service.id]:
+        other = state.services[watcher.id]
+        if (
+            other.intent is not Intent.RUNNING
+            and other.app == service.app
+            and any(dependency.service == service.name for dependency in state.spec(other).depends_on)
+            and any(may_be_running(task) and not is_lost(state, task) for task in state.tasks_of[other.id])
+        ):
+            return other.name
+    return ""
+
+
+def _placeable(state: State, roster: Roster) -> tuple[list[Task], str]:
+    """The pending tasks that may be given a node now, and what holds up any others."""
+    pending = [task for task in roster.slots.values() if not task.node]
+    if not (pending or roster.outdated_revisions):
+        return [], ""
+    if blocked := unmet_dependency(state, roster):
+        return [
+            task for task in pending if task.revision == roster.service.good_revision and roster.paused
+        ], blocked
+    if not roster.leaving:
+        return pending, ""
+    unconfirmed: dict[SlotKey, Task] = {
+        slot_key(task): task for task in roster.leaving if may_be_running(task)
+    }
+    placeable = []
+    for task in pending:
+        old = unconfirmed.get(slot_key(task))
+        if old and (roster.never_twice or (task.replaces and not is_lost(state, old))):
+            blocked = _unconfirmed(state, old)
+        else:
+            placeable.append(task)
+    return placeable, blocked
+
+
+def _unconfirmed(state: State, task: Task) -> str:
+    if not is_lost(state, task):
+        return f"waiting for {label(task)} to stop on {task.node}"
+    return (
+        f"{label(task)} must never run twice, and may still be running on {task.node}, which is lost; "
+        f"bring that node back, or give it up with `orlop node rm {task.node}`"
+    )
+
+
+def _count(state: State, roster: Roster, blocked: str) -> Progress:
+    wanted = len(roster.slots)
+    pending = running = ready = completed = failed = outdated = 0
+    unwell = None
+    for task in roster.slots.values():
+        status = task.status
+        if not task.node:
+            pending += 1
+        elif not task.finished and is_lost(state, task):
+            wanted -= bool(task.bound_to)
+            blocked = blocked if task.bound_to else _unconfirmed(state, task)
+        elif roster.is_outdated(task):
+            is_stuck = not moves.can_update(state, task)
+            outdated += not is_stuck
+            wanted -= is_stuck
+        elif status.state is TaskState.RUNNING:
+            running += 1
+            ready += _note_readiness(state, task)
+        else:
+            completed += status.state is TaskState.COMPLETED
+            failed += status.state is TaskState.FAILED
+        if status.failures:
+            unwell = task
+    if not roster.spec.mode.is_global and (roster.service.run or not roster.spec.schedule):
+        wanted = roster.service.replicas
+    outdated += sum(roster.is_outdated(task) for task in roster.retiring.values())
+    leaving = sum(not is_lost(state, task) for task in roster.leaving)
+    word = trouble(unwell) if unwell else ""
+    return Progress(wanted, pending, running, ready, completed, failed, outdated, leaving, blocked, word)
+
+
+def _note_readiness(state: State, task: Task) -> bool:
+    time = ready_at(task)
+    if time is not None and time > state.now:
+        state.agenda.wake_at(time, task.service)
+    return time is not None and time <= state.now

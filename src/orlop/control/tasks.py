@@ -1,0 +1,90 @@
+"""Making tasks, sending them away, and telling how they are."""
+
+from msgspec.structs import replace
+
+from orlop.control.state import State
+from orlop.model.records import NodeState, Service, Task
+from orlop.model.spec import ServiceSpec
+from orlop.model.status import Desired, TaskState
+from orlop.model.volumes import writes_local_data
+
+# With no health check, a task must stay up this long to be ready: one that dies at once has not started.
+STEADY_S = 1.0
+
+SlotKey = int | str
+
+
+def slot_key(task: Task) -> SlotKey:
+    return task.bound_to or task.slot
+
+
+def create(state: State, service: Service, revision: str, slot: SlotKey, replaces: str = "") -> None:
+    number, node = (0, slot) if isinstance(slot, str) else (slot, "")
+    state.put(
+        Task(
+            state.new_id(),
+            service.id,
+            revision,
+            number,
+            state.now,
+            since=state.now,
+            bound_to=node,
+            replaces=replaces,
+            run=service.run,
+        )
+    )
+
+
+def dismiss(state: State, task: Task, cause: str, desired: Desired = Desired.REMOVE) -> None:
+    """A task that an agent may know stays on record, and keeps its room, until that agent confirms."""
+    if task.node not in state.nodes:
+        state.delete(task)
+    elif task.desired is not desired and task.desired is not Desired.REMOVE:
+        state.put(replace(task, desired=desired, cause=cause, since=state.now))
+
+
+def replace_at_once(state: State, service: Service, task: Task, revision: str, cause: str) -> None:
+    """For a task that serves nobody, so that there is nothing to gain by keeping it meanwhile."""
+    dismiss(state, task, cause)
+    create(state, service, revision, slot_key(task), replaces=task.id if task.node else task.replaces)
+
+
+def ready_at(task: Task) -> float | None:
+    status = task.status
+    if status.state is not TaskState.RUNNING:
+        return None
+    if status.health == "healthy":
+        return task.since
+    return None if status.health else task.since + STEADY_S
+
+
+def is_ready(state: State, task: Task) -> bool:
+    time = ready_at(task)
+    return time is not None and time <= state.now
+
+
+def is_lost(state: State, task: Task) -> bool:
+    node = state.nodes.get(task.node)
+    return node is not None and node.state is NodeState.LOST
+
+
+def may_be_running(task: Task) -> bool:
+    return bool(task.node) and not task.finished
+
+
+def is_never_twice(state: State, service_id: str, spec: ServiceSpec) -> bool:
+    return (
+        spec.never_twice
+        or spec.mode.is_job
+        or writes_local_data(spec)
+        or bool(state.image_volumes_of[service_id])
+    )
+
+
+def label(task: Task) -> str:
+    """Such as web.3, or logs.node1 in a global service."""
+    return f"{task.service.partition('/')[2]}.{slot_key(task)}"
+
+
+def trouble(task: Task) -> str:
+    return f"{label(task)} on {task.node}: {task.status.message}"

@@ -1,0 +1,222 @@
+"""The state as users see it."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import UNSET
+
+from orlop.control import volumes
+from orlop.control.apps import find_services, is_visible
+from orlop.control.state import State
+from orlop.control.tasks import is_lost, may_be_running
+from orlop.model import views
+from orlop.model.errors import NotFound
+from orlop.model.records import Event, Intent, Node, Pool, Service, Task, Volume
+from orlop.model.spec import Port, ServiceSpec
+from orlop.model.status import TaskState
+
+
+def task_view(state: State, task: Task) -> views.TaskView:
+    status, service = task.status, state.services[task.service]
+    shown: str = status.state.value
+    message = task.cause or status.message or status.warning
+    if not task.node:
+        message = service.waiting or service.progress.blocked
+    elif not task.finished and is_lost(state, task):
+        shown = "lost"
+    elif not task.finished and task.leaving:
+        shown = TaskState.STOPPING.value
+    addresses = _addresses(state, task) if status.state is TaskState.RUNNING else []
+    return views.TaskView(
+        task.id,
+        service.app,
+        service.name,
+        task.slot,
+        task.node or None,
+        shown,
+        status.health,
+        state.revisions[task.revision].number,
+        status.attempt,
+        addresses[0].address if addresses else None,
+        addresses,
+        list(task.devices) if task.node else [],
+        status.exit_code,
+        status.failure,
+        message,
+        task.since,
+        status.pid or UNSET,
+    )
+
+
+def _addresses(state: State, task: Task) -> list[views.Address]:
+    addresses = []
+    for endpoint in task.status.endpoints:
+        host = endpoint.host_ip or state.nodes[task.node].facts.address
+        address = f"[{host}]:{endpoint.port}" if ":" in host else f"{host}:{endpoint.port}"
+        addresses.append(views.Address(endpoint.target, endpoint.protocol, address))
+    return addresses
+
+
+def task_views(state: State, services: Iterable[Service], *, past: bool = False) -> list[views.TaskView]:
+    """Those that are past are the tasks of earlier runs, and those replaced when their node was lost."""
+    tasks = [
+        task
+        for service in services
+        for task in state.tasks_of[service.id]
+        if past
+        or not ((task.leaving and is_lost(state, task)) or (task.finished and task.run != service.run))
+    ]
+    tasks.sort(key=lambda task: (task.service, task.slot, task.bound_to, task.id))
+    return [task_view(state, task) for task in tasks]
+
+
+def find_task(state: State, task_id: str) -> Task:
+    if task_id not in state.tasks:
+        raise NotFound(f"there is no task {task_id}", "See `orlop ps`.")
+    return state.tasks[task_id]
+
+
+def service_view(state: State, service: Service) -> views.ServiceView:
+    revision, progress, rollout = state.revisions[service.revision], service.progress, service.rollout
+    spec = revision.spec
+    shown = _service_state(service, spec)
+    has_failed = shown in ("failed", "rolled-back", "rolling-back")
+    message = (
+        (rollout.failure if has_failed else "") or service.waiting or progress.blocked or progress.trouble
+    )
+    return views.ServiceView(
+        service.app,
+        service.name,
+        spec.mode.value,
+        spec.task.image,
+        revision.number,
+        shown,
+        rollout.state != "rolling" if service.intent is Intent.RUNNING else not progress.leaving,
+        progress.wanted,
+        progress.pending,
+        progress.running,
+        progress.ready,
+        progress.completed,
+        progress.failed,
+        progress.outdated,
+        [_port_text(port) for port in spec.task.ports if port.published],
+        message,
+        rollout.last_output if has_failed else "",
+        service.one_off,
+    )
+
+
+def _service_state(service: Service, spec: ServiceSpec) -> views.ServiceState:
+    progress, rollout = service.progress, service.rollout
+    if service.intent is Intent.REMOVED:
+        return "removing"
+    if service.intent is Intent.STOPPED:
+        return "stopping" if progress.leaving else "stopped"
+    if rollout.state == "failed":
+        return "failed"
+    if rollout.back and (rollout.state == "rolling" or rollout.failure):
+        return "rolling-back" if rollout.state == "rolling" else "rolled-back"
+    if service.waiting or progress.blocked:
+        return "waiting"
+    if rollout.state == "rolling":
+        return "updating" if service.good_revision not in ("", service.revision) else "starting"
+    if spec.schedule:
+        return "scheduled"
+    if progress.failed and progress.failed + progress.completed >= progress.wanted:
+        return "failed"
+    if progress.completed >= progress.wanted > 0:
+        return "completed"
+    is_whole = progress.ready + progress.completed >= progress.wanted
+    return "ready" if is_whole or (spec.mode.is_job and not progress.failed) else "degraded"
+
+
+def _port_text(port: Port) -> str:
+    published = f"{port.published}-{port.published_end}" if port.published_end else str(port.published)
+    host = f"[{port.host_ip}]" if ":" in port.host_ip else port.host_ip
+    return f"{host}{':' if host else ''}{published}:{port.target}/{port.protocol}"
+
+
+def service_views(state: State, services: Iterable[Service]) -> list[views.ServiceView]:
+    return [service_view(state, s) for s in sorted(services, key=lambda s: s.id) if is_visible(s)]
+
+
+def service_detail(state: State, app: str, name: str) -> views.ServiceDetail:
+    (service,) = find_services(state, app, [name])
+    revisions = [
+        views.RevisionView(
+            r.number, r.created_at, r.author, r.spec.task.image, r.note, r.id == service.revision
+        )
+        for r in sorted(state.revisions_of[service.id], key=lambda revision: revision.number)
+    ]
+    spec = msgspec.to_builtins(state.spec(service))
+    return views.ServiceDetail(
+        service_view(state, service), spec, revisions, task_views(state, [service], past=True)
+    )
+
+
+def node_view(state: State, node: Node) -> views.NodeView:
+    claims = [claim for task in state.tasks_on[node.id] if (claim := state.occupancy.claims.get(task.id))]
+    reserved: dict[str, float] = {}
+    for claim in claims:
+        for name, amount in claim.request.resources.items():
+            reserved[name] = round(reserved.get(name, 0) + amount, 3)
+    facts = node.facts
+    return views.NodeView(
+        node.id,
+        node.state.value,
+        node.availability.value,
+        facts.problem,
+        node.pool,
+        node.role,
+        facts.address,
+        facts.platform,
+        node.all_labels,
+        list(facts.drivers),
+        facts.resources,
+        reserved,
+        list(node.reserved_for),
+        len(claims),
+        list(node.strangers),
+        facts.version,
+    )
+
+
+def drain_view(state: State, node: Node) -> views.DrainView:
+    view = views.DrainView(node.id, [], [], [], {})
+    for task in filter(may_be_running, state.tasks_on[node.id]):
+        service = state.services[task.service]
+        if task.leaving:
+            group = view.moving
+        elif state.spec(task).mode.is_job:
+            group = view.jobs
+        elif not task.bound_to and volumes.pinned_node(state, service, task):
+            group = view.pinned
+        else:
+            group = view.moving
+            if cause := service.waiting or service.progress.blocked or service.progress.trouble:
+                view.stuck[service.id] = cause
+        group.append(task_view(state, task))
+    if view.pinned:
+        # Global tasks stay for as long as anything else does.
+        view.moving[:] = [task for task in view.moving if task.slot]
+    return view
+
+
+def pool_view(state: State, pool: Pool) -> views.PoolView:
+    count = sum(node.pool == pool.id for node in state.nodes.values())
+    return views.PoolView(
+        pool.id, pool.strategy, pool.overcommit, pool.exclusive, pool.default_reservation, count
+    )
+
+
+def volume_view(volume: Volume) -> views.VolumeView:
+    view = views.VolumeView(volume.name, volume.node, volume.app, "found", volume.used_by)
+    if volume.forgotten:
+        return msgspec.structs.replace(view, state="forgotten")
+    if volume.app:
+        return msgspec.structs.replace(view, state="pinned" if volume.pinned else "in-use")
+    return view
+
+
+def event_view(event: Event) -> views.EventView:
+    return views.EventView(*msgspec.structs.astuple(event))

@@ -1,0 +1,146 @@
+"""The connected agents, and telling them what has been committed."""
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
+import msgspec
+import structlog
+from aiohttp import WSMsgType, web
+
+from orlop.control import orders
+from orlop.control.core import Plan
+from orlop.control.state import State
+from orlop.model.errors import Conflict, Invalid, Unauthorized
+from orlop.model.records import Node, Service, Task
+from orlop.model.wire import PROTOCOL, Bundle, Heartbeat, Hello, Listener, Refusal, Report, ToServer
+from orlop.pki.sealing import Sealer
+from orlop.server.link import Link
+from orlop.server.secrets import open_bundle
+from orlop.server.writer import Writer
+
+_DECODER = msgspec.msgpack.Decoder(ToServer)
+_HELLO_TIMEOUT_S = 30
+_ECHO = Heartbeat()
+
+log = structlog.get_logger()
+
+
+class Agents:
+    def __init__(self, writer: Writer, sealer: Sealer) -> None:
+        self._writer = writer
+        self._sealer = sealer
+        self.links: dict[str, Link] = {}
+        self.routes: dict[str, tuple[Listener, ...]] = {}
+        self.start_over()
+        writer.on_commit.append(self._publish)
+        writer.on_reload.append(self.start_over)
+
+    def start_over(self) -> None:
+        """Each agent connects again, and so gets its whole assignment."""
+        for link in list(self.links.values()):
+            link.close()
+        state = self._writer.control.state
+        self.routes = {key: found for key in state.publishers if (found := orders.listeners(state, key))}
+
+    async def serve(self, name: str, socket: web.WebSocketResponse, drop: Callable[[], None]) -> None:
+        link = None
+        try:
+            hello = await self._receive(socket, _HELLO_TIMEOUT_S)
+            if not isinstance(hello, Hello):
+                return
+            if hello.protocol != PROTOCOL:
+                raise Conflict(
+                    f"the agent speaks protocol {hello.protocol}, and the server {PROTOCOL}",
+                    "Upgrade the servers first, and then the agents.",
+                )
+            if await self._writer.read(lambda _: self._writer.control.lacks_history(hello.fence)):
+                await self._writer.write(lambda _: self._writer.control.doubt_history(hello.fence))
+            link = await self._writer.read(lambda state: self._connect(state, name, socket, drop))
+            link.report(Report(facts=hello.facts))
+            self._heard(name)
+            while message := await self._receive(socket):
+                self._heard(name)
+                if isinstance(message, Report):
+                    link.report(message)
+                else:
+                    link.send(_ECHO)  # So that the agent can tell a dead stream from a quiet one.
+        except (Conflict, Invalid, Unauthorized) as error:
+            log.warning("an agent was refused", node=name, cause=error.message)
+            await socket.send_bytes(msgspec.msgpack.encode(Refusal(error.code, error.message, error.hint)))
+            await socket.close()
+        except TimeoutError:
+            pass
+        finally:
+            if link:
+                link.close()
+                if self.links.get(name) is link:
+                    del self.links[name]
+
+    async def _receive(
+        self, socket: web.WebSocketResponse, timeout_s: float | None = None
+    ) -> ToServer | None:
+        message = await socket.receive(timeout_s)
+        if message.type is not WSMsgType.BINARY:
+            return None
+        try:
+            decoded: ToServer = _DECODER.decode(message.data)
+        except msgspec.DecodeError as error:
+            raise Invalid(f"the server cannot read the agent's message: {error}") from error
+        return decoded
+
+    def _heard(self, name: str) -> None:
+        if self._writer.control.liveness.heard(name, time.time()):
+            self._writer.wake()
+
+    def _connect(
+        self, state: State, name: str, socket: web.WebSocketResponse, drop: Callable[[], None]
+    ) -> Link:
+        if name not in state.nodes:
+            raise Unauthorized(f"node {name} has been removed")
+        if earlier := self.links.get(name):
+            earlier.close()
+        fence = self._writer.control.fence
+        link = self.links[name] = Link(name, socket, drop, self._writer, fence)
+        tasks = {task.id: orders.assignment(task) for task in state.tasks_on[name]}
+        link.order(fence, tasks, self._bundles(state), self.routes)
+        return link
+
+    def _bundles(self, state: State) -> Callable[[str], Bundle]:
+        return cache(partial(open_bundle, self._sealer, state))
+
+    def _publish(self, plan: Plan) -> None:
+        state, fence = self._writer.control.state, self._writer.control.fence
+        bundle = self._bundles(state)
+        routes = self._changed_routes(state, plan)
+        by_node = orders.task_orders(plan.changes)
+        for name in self.links if routes else by_node:
+            if link := self.links.get(name):
+                link.order(fence, by_node.get(name, {}), bundle, routes)
+        for kind, name, _, after in plan.changes:
+            if kind is Node and (link := self.links.get(name)):
+                if after is None:
+                    link.refuse(Unauthorized(f"node {name} has been removed"))
+                elif after.state == "lost":
+                    link.close()  # Whatever is at the other end has long stopped listening.
+
+    def _changed_routes(self, state: State, plan: Plan) -> dict[str, tuple[Listener, ...]]:
+        if not (state.publishers or self.routes):
+            return {}
+        touched = {
+            key if kind is Service else (after or before).service
+            for kind, key, before, after in plan.changes
+            if kind is Service or kind is Task
+        }
+        for kind, key, _, _ in plan.changes:
+            if kind is Node:
+                touched.update(task.service for task in state.tasks_on[key])
+        changed = {}
+        for key in touched:
+            if key in state.publishers or key in self.routes:
+                found = orders.listeners(state, key)
+                if found != self.routes.get(key, ()):
+                    changed[key] = self.routes[key] = found
+                if not found:
+                    self.routes.pop(key, None)
+        return changed

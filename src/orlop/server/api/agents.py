@@ -1,0 +1,58 @@
+"""What agents call."""
+
+import msgspec
+from aiohttp import web
+
+from orlop.control import nodes
+from orlop.control.state import State
+from orlop.model.errors import Forbidden, NotFound
+from orlop.model.views import JoinRequest
+from orlop.pki.trust import is_loopback
+from orlop.server.routing import Call, Routes
+
+routes = Routes()
+
+_MAX_MESSAGE_BYTES = 16 * 2**20
+
+
+@routes.add("POST", "/join", role="join")
+async def join(call: Call) -> msgspec.Raw:
+    body = await call.body(JoinRequest)
+    # Judged by the connection, since an agent could claim anything.
+    peer, ours = call.request.remote or "", call.request.get_extra_info("sockname", ("",))[0]
+    is_beside = peer == ours or is_loopback(peer)
+
+    def admit(state: State) -> dict[str, str]:
+        nodes.join(state, body, call.token, beside_server=is_beside)
+        call.server.writer.control.liveness.heard(body.name, state.now)
+        return {"cluster": state.cluster.id}
+
+    return await call.write(admit)
+
+
+@routes.add("GET", "/agent/stream", role="node")
+async def stream(call: Call) -> web.WebSocketResponse:
+    socket = web.WebSocketResponse(compress=False, max_msg_size=_MAX_MESSAGE_BYTES, timeout=2)
+    await socket.prepare(call.request)
+    call.streaming = True
+    await call.server.agents.serve(call.token.name, socket, call.drop)
+    return socket
+
+
+@routes.add("GET", "/agent/channels/{channel}", role="node")
+async def channel(call: Call) -> web.WebSocketResponse:
+    return await call.server.channels.accept(call.token.name, call.path("channel"), call.request)
+
+
+@routes.add("GET", "/agent/blobs/{digest}", role="node")
+async def blob(call: Call) -> web.FileResponse:
+    node, digest = call.token.name, call.path("digest")
+    link = call.server.agents.links.get(node)
+    specs = await call.read(lambda state: [state.spec(task).task for task in state.tasks_on[node]])
+    is_needed = any(digest in (task.image_blob, *(mount.blob for mount in task.mounts)) for task in specs)
+    if not (is_needed or (link and digest in link.trial_blobs)):
+        raise Forbidden(f"no task on {node} needs that blob")
+    path = call.server.blobs.path(digest)
+    if not path.exists():
+        raise NotFound(f"the server has lost the blob {digest}", "Deploy the app again.")
+    return web.FileResponse(path)

@@ -1,0 +1,191 @@
+"""Apps, services, tasks and one-off runs."""
+
+import asyncio
+
+import msgspec
+
+from orlop.control import apps, views, why
+from orlop.control.dry_run import plan_deploy
+from orlop.control.state import State
+from orlop.model.errors import Invalid, NotFound
+from orlop.model.spec import Deployment
+from orlop.model.validation import check_deployment
+from orlop.model.views import (
+    AppView,
+    Changes,
+    DeployRequest,
+    RollbackRequest,
+    RunRequest,
+    RunView,
+    ScaleRequest,
+    ServiceDetail,
+    ServicesRequest,
+    ServiceView,
+    TaskView,
+    Why,
+)
+from orlop.server import trials
+from orlop.server.routing import Call, Routes
+from orlop.server.secrets import seal
+
+routes = Routes()
+
+_LEASE_POLL_S = 5
+_LEASE_AFTER_HANGUP_S = 2
+
+
+async def _accept(call: Call, deployment: Deployment, *, needs_blobs: bool = True) -> apps.Sealed:
+    if deployment.app.name != call.path("app"):
+        raise Invalid(f"the body is for the app {deployment.app.name}, and the path for {call.path('app')}")
+    check_deployment(deployment)
+    for spec in deployment.app.services if needs_blobs else ():
+        for blob in filter(None, (spec.task.image_blob, *(mount.blob for mount in spec.task.mounts))):
+            if not call.server.blobs.touch(blob):
+                raise Invalid(f"service {spec.name} needs the blob {blob}", "Upload it first.")
+    if trials.uses_volumes(deployment):
+        await trials.refresh_volumes(call.server)
+    return seal(call.server.sealer, deployment)
+
+
+@routes.add("PUT", "/apps/{app}")
+async def deploy(call: Call) -> msgspec.Raw:
+    body = await call.body(DeployRequest)
+    sealed = await _accept(call, body.deployment)
+    if body.check:
+        steps = await call.read(lambda state: plan_deploy(state, sealed, body.remove_orphans))
+        await trials.try_out(call.server, body.deployment, steps)
+    return await call.write(lambda state: apps.deploy(state, sealed, body.remove_orphans))
+
+
+@routes.add("POST", "/apps/{app}/plan")
+async def plan(call: Call) -> Changes:
+    body = await call.body(DeployRequest)
+    sealed = await _accept(call, body.deployment, needs_blobs=False)
+    return await call.read(lambda state: plan_deploy(state, sealed, body.remove_orphans))
+
+
+@routes.add("GET", "/apps/{app}")
+async def app(call: Call) -> AppView:
+    name = call.path("app")
+    await call.wait_for_change(name)
+    return await call.read(
+        lambda state: AppView(
+            name,
+            call.server.writer.control.sequence,
+            views.service_views(state, apps.find_services(state, name)),
+        )
+    )
+
+
+@routes.add("DELETE", "/apps/{app}")
+async def remove(call: Call) -> msgspec.Raw:
+    names = call.request.query.getall("service", [])
+    return await call.write(lambda state: apps.remove(state, call.path("app"), names))
+
+
+@routes.add("POST", "/apps/{app}/scale")
+async def scale(call: Call) -> msgspec.Raw:
+    body = await call.body(ScaleRequest)
+    return await call.write(lambda state: apps.scale(state, call.path("app"), body.replicas))
+
+
+@routes.add("POST", "/apps/{app}/{action:stop|start|restart}")
+async def act(call: Call) -> msgspec.Raw:
+    body = await call.body(ServicesRequest)
+    command = {"stop": apps.stop, "start": apps.start, "restart": apps.restart}[call.path("action")]
+    return await call.write(lambda state: command(state, call.path("app"), body.services))
+
+
+@routes.add("POST", "/apps/{app}/services/{service}/rollback")
+async def rollback(call: Call) -> msgspec.Raw:
+    body = await call.body(RollbackRequest)
+    return await call.write(
+        lambda state: apps.rollback(state, call.path("app"), call.path("service"), body.revision)
+    )
+
+
+@routes.add("GET", "/apps/{app}/services/{service}")
+async def service(call: Call) -> ServiceDetail:
+    return await call.read(lambda state: views.service_detail(state, call.path("app"), call.path("service")))
+
+
+@routes.add("GET", "/apps/{app}/services/{service}/why")
+async def why_service(call: Call) -> Why:
+    name = call.path("service")
+    return await call.read(
+        lambda state: why.why_service(state, apps.find_services(state, call.path("app"), [name])[0])
+    )
+
+
+@routes.add("GET", "/services")
+async def services(call: Call) -> list[ServiceView]:
+    name = call.text("app")
+    return await call.read(
+        lambda state: views.service_views(state, state.services_of[name] if name else state.services.values())
+    )
+
+
+@routes.add("GET", "/tasks")
+async def tasks(call: Call) -> list[TaskView]:
+    name, node, past = call.text("app"), call.text("node"), call.flag("all")
+    names = call.request.query.getall("service", [])
+
+    def find(state: State) -> list[TaskView]:
+        everything = state.services_of[name] if name else state.services.values()
+        chosen = apps.find_services(state, name, names) if names else everything
+        return [task for task in views.task_views(state, chosen, past=past) if not node or task.node == node]
+
+    return await call.read(find)
+
+
+@routes.add("GET", "/tasks/{task}")
+async def task(call: Call) -> TaskView:
+    return await call.read(lambda state: views.task_view(state, views.find_task(state, call.path("task"))))
+
+
+@routes.add("GET", "/tasks/{task}/why")
+async def why_task(call: Call) -> Why:
+    return await call.read(lambda state: why.why_task(state, views.find_task(state, call.path("task"))))
+
+
+@routes.add("POST", "/apps/{app}/runs")
+async def begin_run(call: Call) -> msgspec.Raw:
+    """Unless it is queued, the task is removed if its caller stops asking after it before keeping it."""
+    body = await call.body(RunRequest)
+    sealed = await _accept(call, body.deployment)
+
+    def begin(state: State) -> Changes:
+        changes = apps.begin_run(state, sealed, leased=not body.queue)
+        for name in changes.services:
+            call.server.writer.control.liveness.renew_lease(f"{changes.app}/{name}")
+        return changes
+
+    return await call.write(begin)
+
+
+@routes.add("GET", "/apps/{app}/runs/{service}")
+async def run(call: Call) -> RunView:
+    name, control = call.path("app"), call.server.writer.control
+    key = f"{name}/{call.path('service')}"
+    control.liveness.renew_lease(key)
+    try:
+        await call.wait_for_change(name, _LEASE_POLL_S)
+    except asyncio.CancelledError:
+        control.liveness.renew_lease(key, _LEASE_AFTER_HANGUP_S)
+        raise
+
+    def find(state: State) -> RunView:
+        (service,) = apps.find_services(state, name, [call.path("service")])
+        tasks = sorted(state.tasks_of[service.id], key=lambda task: task.id)
+        if not service.one_off or not tasks:
+            raise NotFound(f"{key} is not a one-off task")
+        return RunView(
+            control.sequence, views.task_view(state, tasks[-1]), service.waiting, service.progress.blocked
+        )
+
+    return await call.read(find)
+
+
+@routes.add("POST", "/apps/{app}/runs/{service}/keep")
+async def keep_run(call: Call) -> msgspec.Raw:
+    return await call.write(lambda state: apps.keep_run(state, call.path("app"), call.path("service")))

@@ -1,0 +1,40 @@
+"""The cluster as a whole, and its events."""
+
+from orlop import __version__
+from orlop.control.state import State
+from orlop.control.views import event_view
+from orlop.model.views import ClusterView, EventView
+from orlop.server.routing import Call, Routes
+from orlop.server.watch import EVENTS
+
+routes = Routes()
+
+
+@routes.add("GET", "/cluster")
+async def cluster(call: Call) -> ClusterView:
+    return await call.read(
+        lambda state: ClusterView(state.cluster.id, __version__, call.server.local, len(state.nodes))
+    )
+
+
+@routes.add("GET", "/events")
+async def events(call: Call) -> list[EventView]:
+    """The latest `limit` events, or all that follow the event `after`, waiting `wait` seconds for one."""
+    after, limit = call.text("after"), call.number("limit")
+    wanted = {field: call.text(field) for field in ("app", "service", "node") if call.text(field)}
+
+    def find(state: State) -> tuple[int, list[EventView]]:
+        found = [
+            event
+            for event in state.events.values()
+            if event.id > after and all(getattr(event, field) == value for field, value in wanted.items())
+        ]
+        found.sort(key=lambda event: event.id)
+        shown = found if limit is None else found[max(0, len(found) - int(limit)) :]
+        return call.server.writer.control.sequence, [event_view(event) for event in shown]
+
+    version, found = await call.read(find)
+    if not found and (wait_s := call.number("wait")):
+        await call.server.watch.changed(EVENTS, version, min(wait_s, 60))
+        _, found = await call.read(find)
+    return found

@@ -1,0 +1,96 @@
+"""Nodes and pools."""
+
+import time
+
+import msgspec
+
+from orlop.control import nodes, views, why
+from orlop.model.errors import Invalid
+from orlop.model.records import Token
+from orlop.model.views import (
+    DrainView,
+    JoinTokenRequest,
+    NewToken,
+    NodeChange,
+    NodeView,
+    PoolChange,
+    PoolView,
+    Why,
+)
+from orlop.model.wire import RemoveStrangers
+from orlop.server import tokens
+from orlop.server.routing import Call, Routes
+
+routes = Routes()
+
+
+@routes.add("GET", "/nodes")
+async def list_nodes(call: Call) -> list[NodeView]:
+    return await call.read(
+        lambda state: [views.node_view(state, state.nodes[name]) for name in sorted(state.nodes)]
+    )
+
+
+@routes.add("PATCH", "/nodes/{node}")
+async def change_node(call: Call) -> msgspec.Raw:
+    change = await call.body(NodeChange)
+    return await call.write(lambda state: nodes.change_node(state, call.path("node"), change))
+
+
+@routes.add("DELETE", "/nodes/{node}")
+async def remove_node(call: Call) -> msgspec.Raw:
+    return await call.write(lambda state: nodes.remove_node(state, call.path("node")))
+
+
+@routes.add("GET", "/nodes/{node}/why")
+async def why_node(call: Call) -> Why:
+    return await call.read(lambda state: why.why_node(state, nodes.find_node(state, call.path("node"))))
+
+
+@routes.add("GET", "/nodes/{node}/drain")
+async def drain(call: Call) -> DrainView:
+    return await call.read(lambda state: views.drain_view(state, nodes.find_node(state, call.path("node"))))
+
+
+@routes.add("DELETE", "/nodes/{node}/strangers")
+async def remove_strangers(call: Call) -> msgspec.Raw:
+    node = await call.read(lambda state: nodes.find_node(state, call.path("node")))
+    await call.server.channels.ask(node.id, RemoveStrangers())
+    return await call.write(
+        lambda state: state.record("strangers", "its strangers were removed", node=node.id)
+    )
+
+
+@routes.add("POST", "/join-tokens")
+async def make_join_token(call: Call) -> NewToken:
+    body = await call.body(JoinTokenRequest)
+    if not 0 <= body.ttl_s < 2**32:
+        raise Invalid(f"a token cannot live for {body.ttl_s} seconds")
+    await call.read(lambda state: nodes.find_pool(state, body.pool))
+    expires_at = time.time() + body.ttl_s if body.ttl_s else 0
+    token = Token("", "join", call.token.name, expires_at, body.pool, body.role)
+    return NewToken(await tokens.issue(call.server, token), expires_at)
+
+
+@routes.add("GET", "/pools")
+async def list_pools(call: Call) -> list[PoolView]:
+    return await call.read(
+        lambda state: [views.pool_view(state, state.pools[name]) for name in sorted(state.pools)]
+    )
+
+
+@routes.add("POST", "/pools/{pool}")
+async def create_pool(call: Call) -> msgspec.Raw:
+    change = await call.body(PoolChange)
+    return await call.write(lambda state: nodes.set_pool(state, call.path("pool"), change, create=True))
+
+
+@routes.add("PATCH", "/pools/{pool}")
+async def change_pool(call: Call) -> msgspec.Raw:
+    change = await call.body(PoolChange)
+    return await call.write(lambda state: nodes.set_pool(state, call.path("pool"), change, create=False))
+
+
+@routes.add("DELETE", "/pools/{pool}")
+async def remove_pool(call: Call) -> msgspec.Raw:
+    return await call.write(lambda state: nodes.remove_pool(state, call.path("pool")))

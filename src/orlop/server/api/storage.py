@@ -1,0 +1,133 @@
+"""Blobs and volumes."""
+
+import asyncio
+from contextlib import closing, suppress
+
+import msgspec
+from aiohttp import web
+
+from orlop.control import nodes, views, volumes
+from orlop.control.state import State
+from orlop.model.errors import Conflict, Invalid, NotFound, Unavailable
+from orlop.model.files import disk_error
+from orlop.model.limits import MAX_BLOB_BYTES
+from orlop.model.records import Volume
+from orlop.model.validation import check_name
+from orlop.model.views import VolumeView
+from orlop.model.volumes import is_folder
+from orlop.model.wire import ExportVolume, Frame, ImportVolume, RemoveVolume
+from orlop.server import trials
+from orlop.server.channels import Channel
+from orlop.server.routing import Call, Routes
+
+routes = Routes()
+
+_CHUNK_BYTES = 2**18
+
+
+@routes.add("GET", "/blobs/{digest}")
+async def has_blob(call: Call) -> dict[str, bool]:
+    return {"present": call.server.blobs.touch(call.path("digest"))}
+
+
+@routes.add("PUT", "/blobs/{digest}")
+async def put_blob(call: Call) -> dict[str, bool]:
+    blobs, digest, size = call.server.blobs, call.path("digest"), call.request.content_length
+    if size is None or size > MAX_BLOB_BYTES:
+        raise Invalid(f"a blob needs a Content-Length, of at most {MAX_BLOB_BYTES >> 30} GiB")
+    try:
+        with closing(blobs.upload(digest)) as upload:
+            async for chunk in call.request.content.iter_chunked(_CHUNK_BYTES):
+                await asyncio.to_thread(upload.write, chunk)
+            await asyncio.to_thread(upload.finish)
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise disk_error(blobs.path(digest), error) from error
+    return {"present": True}
+
+
+@routes.add("GET", "/volumes")
+async def list_volumes(call: Call) -> list[VolumeView]:
+    await trials.refresh_volumes(call.server)
+    found = await call.read(lambda state: list(state.volumes.values()))
+    return [
+        views.volume_view(volume) for volume in sorted(found, key=lambda volume: (volume.name, volume.node))
+    ]
+
+
+async def _find(call: Call) -> Volume:
+    await trials.refresh_volumes(call.server)
+    return await call.read(lambda state: volumes.find(state, call.path("volume"), call.text("node")))
+
+
+@routes.add("GET", "/volumes/{volume}/data")
+async def export_volume(call: Call) -> web.StreamResponse:
+    volume = await _find(call)
+    async with call.server.channels.open(volume.node, ExportVolume(volume.name)) as channel:
+        kind, data = await channel.receive()
+        response = await call.stream("application/x-tar")
+        while kind == Frame.DATA:
+            await response.write(data)
+            kind, data = await channel.receive()
+    return response
+
+
+@routes.add("PUT", "/volumes/{volume}/data")
+async def import_volume(call: Call) -> msgspec.Raw:
+    name, node = call.path("volume"), call.text("node")
+    if not is_folder(name):
+        check_name("a volume", name)
+    await call.read(lambda state: _check_import(state, name, node))
+    async with call.server.channels.open(node, ImportVolume(name, call.text("driver"))) as channel:
+        sender = asyncio.create_task(_send_body(call, channel))
+        try:
+            await channel.receive()
+        finally:
+            sender.cancel()
+    await trials.refresh_volumes(call.server)
+    return await call.write(lambda state: _note_import(state, name, node))
+
+
+def _check_import(state: State, name: str, node: str) -> None:
+    nodes.find_node(state, node)
+    with suppress(NotFound):
+        volumes.check_unused(state, volumes.find(state, name, node))
+
+
+def _note_import(state: State, name: str, node: str) -> dict[str, str]:
+    """Data that is imported is wanted, even if an earlier copy there was given up."""
+    if (volume := state.volumes.get(f"{node}/{name}")) and volume.forgotten:
+        state.put(msgspec.structs.replace(volume, forgotten=False))
+    if is_folder(name) and not volumes.copies(state, name):
+        volumes.claim(state, name.partition(":")[0], node, [name], pin=True)
+    state.record("volume", f"volume {name} was imported", node=node)
+    return {"pinned_to": next((copy.node for copy in state.copies_of[name] if copy.pinned), "")}
+
+
+async def _send_body(call: Call, channel: Channel) -> None:
+    with suppress(Unavailable):  # The channel's reader learns why.
+        async for chunk in call.request.content.iter_chunked(_CHUNK_BYTES):
+            await channel.send(Frame.INPUT, chunk)
+        await channel.send(Frame.INPUT)
+
+
+@routes.add("POST", "/volumes/{volume}/forget")
+async def forget_volume(call: Call) -> msgspec.Raw:
+    return await call.write(lambda state: volumes.forget(state, call.path("volume"), call.text("node")))
+
+
+@routes.add("DELETE", "/volumes/{volume}")
+async def remove_volume(call: Call) -> msgspec.Raw:
+    volume = await _find(call)
+    await call.read(lambda state: volumes.check_unused(state, volume))
+    if volume.used_by:
+        raise Conflict(f"the container {volume.used_by} is using volume {volume.name}", "Stop it first.")
+    with suppress(NotFound):
+        await call.server.channels.ask(volume.node, RemoveVolume(volume.name))
+
+    def drop_record(state: State) -> None:
+        if volume.id in state.volumes:
+            volumes.forget(state, volume.name, volume.node, removed=True)
+
+    return await call.write(drop_record)

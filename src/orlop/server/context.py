@@ -1,0 +1,26 @@
+from dataclasses import dataclass, field
+
+from orlop.pki.sealing import Sealer
+from orlop.server.agents import Agents
+from orlop.server.channels import Channel, Channels
+from orlop.server.watch import Watch
+from orlop.server.writer import Writer
+from orlop.store.blobs import Blobs
+
+
+@dataclass
+class Context:
+    """The parts of a running server, as its routes need them."""
+
+    writer: Writer
+    agents: Agents
+    channels: Channels
+    watch: Watch
+    sealer: Sealer
+    blobs: Blobs
+    local: bool
+    fingerprint: str = ""  # This and the address go into the tokens that the server makes.
+    address: str = ""
+    sessions: dict[str, tuple[str, Channel]] = field(
+        default_factory=dict
+    )  # Open execs, with their tokens' ids.

@@ -1,0 +1,195 @@
+"""The one writer. Whatever arrives during one commit forms the next."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from random import Random
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import structlog
+
+from orlop.control.core import Control, Plan
+from orlop.control.settings import Settings
+from orlop.control.state import State
+from orlop.model.errors import Unavailable
+from orlop.model.records import KIND_NAMES, KINDS, Record
+from orlop.store.base import NotCommitted, OutcomeUnknown, Store, Term
+
+T = TypeVar("T")
+
+_MOST_WAITING = 20_000
+_MOST_IN_BATCH = 500  # Deciding holds the event loop, and heartbeats wait meanwhile.
+_RETRY_S = 1.0
+
+log = structlog.get_logger()
+
+
+class _Command(NamedTuple):
+    run: Callable[[State], Any]
+    author: str
+    answer: "asyncio.Future[Any]"
+
+
+class Writer:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self.settings = settings
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._commands = deque[_Command]()
+        self._readers: list[_Command] = []
+        self._is_ahead = True  # Of the store, so that readers must wait.
+        self._awake = asyncio.Event()
+        self._encoder = msgspec.msgpack.Encoder()
+        self._last_failure = ""
+        self.control: Control
+        # Each runs between commits. After a reload, what was sent or cached before may be wrong.
+        self.on_commit: list[Callable[[Plan], None]] = []
+        self.on_reload: list[Callable[[], None]] = []
+
+    async def open(self) -> None:
+        self.control = await asyncio.get_running_loop().run_in_executor(self._thread, self._load)
+        self.control.begin(time.time())
+        plan = self.control.plan()
+        await self._commit(plan)
+        self.control.committed(plan)
+        self._is_ahead = False
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._store.close()
+
+    def write(self, command: Callable[[State], T], author: str = "") -> "asyncio.Future[T]":
+        """Its result arrives once its changes are durable."""
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        if len(self._commands) >= _MOST_WAITING:
+            answer.set_exception(Unavailable("the server has too many writes waiting", "Try again shortly."))
+        else:
+            self._commands.append(_Command(command, author, answer))
+            self._awake.set()
+        return answer
+
+    async def read(self, query: Callable[[State], T], author: str = "") -> T:
+        """Runs it on committed state. It may try changes out, as long as it undoes them."""
+        if not self._is_ahead:
+            return self._query(query, author)
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._readers.append(_Command(query, author, answer))
+        return await answer
+
+    def wake(self) -> None:
+        self._awake.set()
+
+    async def run(self) -> None:
+        while True:
+            self._awake.clear()
+            went_well = await self._cycle()
+            self._is_ahead = False
+            self._answer_readers()
+            if self._commands:
+                await asyncio.sleep(0)
+                continue
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    self.control.next_wake - self.control.state.now if went_well else _RETRY_S
+                ):
+                    await self._awake.wait()
+
+    async def _cycle(self) -> bool:
+        control = self.control
+        batch = [self._commands.popleft() for _ in range(min(len(self._commands), _MOST_IN_BATCH))]
+        self._is_ahead = True
+        control.begin(time.time())
+        outcomes = [(command.answer, self._outcome(command)) for command in batch]
+        plan = control.plan()
+        self._log_faults()
+        try:
+            if plan.changes:
+                await self._commit(plan)
+        except (NotCommitted, OutcomeUnknown) as error:
+            await self._recover(error)
+            for command in batch:
+                _settle(command.answer, _refusal(error))
+            return False
+        control.committed(plan)
+        if plan.changes:
+            self._last_failure = ""
+            for listener in self.on_commit:
+                listener(plan)
+        for answer, outcome in outcomes:
+            _settle(answer, outcome)
+        return True
+
+    def _outcome(self, command: _Command) -> Any:
+        try:
+            return self.control.run(command.run, command.author)
+        except Exception as error:
+            return error
+
+    def _query(self, query: Callable[[State], T], author: str) -> T:
+        self.control.state.now = time.time()
+        return self.control.run(query, author)
+
+    def _answer_readers(self) -> None:
+        readers, self._readers = self._readers, []
+        for reader in readers:
+            if not reader.answer.done():
+                _settle(reader.answer, self._outcome(reader))
+
+    async def _commit(self, plan: Plan) -> None:
+        encode = self._encoder.encode
+        writes = [
+            (KIND_NAMES[kind], key, None if after is None else encode(after))
+            for kind, key, _, after in plan.changes
+        ]
+        term = Term(self.control.epoch, plan.sequence)
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._store.commit, term, writes)
+
+    async def _recover(self, error: Unavailable) -> None:
+        if error.message != self._last_failure:
+            self._last_failure = error.message
+            log.error("a commit failed", cause=str(error))
+        if isinstance(error, NotCommitted):
+            self.control.undo()
+            return
+        # If the store cannot even be read, the error ends the server: it no longer knows what is true.
+        await self.open()
+        for listener in self.on_reload:
+            listener()
+
+    def _log_faults(self) -> None:
+        faults = self.control.state.agenda.faults
+        for service, error in faults:
+            log.error("a bug was met; please report it", service=service, exc_info=error)
+        faults.clear()
+
+    def _load(self) -> Control:
+        term = self._store.lead()
+        return Control(self._records(), term.epoch, term.sequence, self.settings, Random(), time.time())
+
+    def _records(self) -> Iterator[Record]:
+        for name, kind in KINDS.items():
+            try:
+                yield from map(msgspec.msgpack.Decoder(kind).decode, self._store.load(name))
+            except msgspec.DecodeError as error:
+                raise Unavailable(
+                    f"a {name} record in the store is damaged: {error}",
+                    "Put a backup in its place. Tasks keep running.",
+                ) from error
+
+
+def _refusal(error: Unavailable) -> Unavailable:
+    fate = "nothing was changed" if isinstance(error, NotCommitted) else "the change may or may not be stored"
+    return Unavailable(f"{error.message}, so {fate}", error.hint)
+
+
+def _settle(answer: "asyncio.Future[Any]", outcome: Any) -> None:
+    if answer.done():
+        return  # Its caller has gone.
+    if isinstance(outcome, Exception):
+        answer.set_exception(outcome)
+    else:
+        answer.set_result(outcome)
