@@ -1,6 +1,22 @@
-from tests.drivers.contract import DriverContract
+import pytest
+
+from tests.drivers.contract import IDLE, PATIENCE_S, DriverContract, log_of, printed, run, text_of
 from tests.drivers.docker_fixtures import OnBothEngines
+
+pytestmark = pytest.mark.slow
 
 
 class TestContract(OnBothEngines, DriverContract):
-    pass
+    async def test_after_ns_resumes_behind_a_line(self, driver, task, host):
+        if host.engine == "docker":
+            return await super().test_after_ns_resumes_behind_a_line(driver, task)
+        # Podman stamps whole seconds, so its times cannot be held against the clock. Resuming must work.
+        launch = task(f"trap 'echo a; echo b; echo c; exit' TERM; {IDLE}")
+        await run(driver, launch)
+        await printed(driver, launch)
+        await driver.stop(launch.task_id, "", PATIENCE_S)
+        rests = [
+            await text_of(driver, launch, after_ns=line.time_ns) for line in await log_of(driver, launch)
+        ]
+        assert rests == ["a\nb\nc\n", "b\nc\n", "c\n", ""]
+        return None

@@ -141,6 +141,7 @@ class Host(Machine):
             "cgroup-parent": f"/{self._cgroup}",
             "exec-opts": ["native.cgroupdriver=cgroupfs"],
             "insecure-registries": self._registries,
+            "dns": [self._hub.address],  # Nothing listens there, so an unknown name fails at once.
             "shutdown-timeout": 1,
             **self._settings,
         }
@@ -160,6 +161,8 @@ class Host(Machine):
         settings.write_text(f'{_CONTAINERS_CONF}network_config_dir = "{self.directory / "networks"}"\n')
         argv = ["podman", "--root", self.directory / "data", "system", "service", "--time=0"]
         variables = {"CONTAINERS_REGISTRIES_CONF": str(registries), "CONTAINERS_CONF": str(settings)}
+        # Podman asks dpkg about its helpers at each `info`, which takes far longer than a start.
+        variables["DPKG_ADMINDIR"] = str(self.directory / "no-packages")
         return [*argv, self.docker_host], variables
 
     def _answers(self):

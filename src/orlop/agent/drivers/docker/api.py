@@ -59,6 +59,13 @@ class Api:
             raise
         return api
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the engine has this machine's own networks and user ids, with no VM or mapping between."""
+        rootless = "name=rootless" in (self.info.get("SecurityOptions") or ())
+        in_vm = self.info.get("OperatingSystem") == "Docker Desktop"
+        return self.address.socket is not None and not rootless and not in_vm
+
     async def close(self) -> None:
         await self._client.close()
 
@@ -67,7 +74,8 @@ class Api:
         with self.translating():
             async with asyncio.timeout(CALL_TIMEOUT_S), self.open(method, path, query, data) as response:
                 answer = await response.read()
-            return json.loads(answer) if answer.strip() else None
+            # Where there is nothing to say, Docker says nothing and Podman may say OK.
+            return json.loads(answer) if answer.startswith((b"{", b"[")) else None
 
     async def find(self, path: str) -> Json | None:
         """What is at `path`, if anything is."""

@@ -54,8 +54,8 @@ _AS_GIVEN = {
     "uts": "UTSMode",
 }
 
-# What Podman's Docker-compatible API accepts and then drops.
-_DROPPED_BY_PODMAN = ("annotations", "device_requests", "external_links")
+# What Podman's Docker-compatible API accepts and then drops, in version 4.3 at least.
+_DROPPED_BY_PODMAN = ("cgroup", "device_requests", "domainname", "external_links", "runtime")
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,8 @@ def _networking(options: ContainerOptions, attachments: list[Attachment], dialec
     result: Json = {"NetworkingConfig": {"EndpointsConfig": endpoints}}
     first = next(iter(endpoints.values()), {})
     if address := first.get("MacAddress") or options.mac_address:
-        (first if first and dialect.has_several_networks else result)["MacAddress"] = address
+        by_network = first and (dialect.podman or dialect.has_several_networks)
+        (first if by_network else result)["MacAddress"] = address
     return result
 
 
@@ -268,9 +269,11 @@ def _unhonoured(spec: TaskSpec, dialect: Dialect) -> list[str]:
     given = msgspec.to_builtins(spec.container)
     warnings = []
     if dialect.podman:
-        warnings += [f"Podman ignores `{name}`" for name in _DROPPED_BY_PODMAN if name in given]
-    elif "annotations" in given and dialect.version < (1, 43):
-        warnings.append("`annotations` are ignored before Docker 24")
+        warnings += [f"Podman may ignore `{name}`" for name in _DROPPED_BY_PODMAN if name in given]
+        if "mac_address" in given and (network_mode(spec) or not spec.networks):
+            warnings.append("Podman ignores `mac_address` on its default network")
+    if "annotations" in given and dialect.version < (1, 43):
+        warnings.append("this engine is too old for `annotations`")
     if not dialect.has_several_networks and any(network.mac_address for network in spec.networks[1:]):
         warnings.append("this engine ignores `mac_address` on all networks but the first")
     return warnings

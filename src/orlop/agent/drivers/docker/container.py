@@ -97,9 +97,7 @@ class Container:
         return ports.endpoints(self.record.ports, self._details["NetworkSettings"].get("Ports") or {})
 
     def _ip(self) -> str:
-        info = self._api.info
-        rootless = "name=rootless" in (info.get("SecurityOptions") or ())
-        if rootless or info.get("OperatingSystem") == "Docker Desktop" or not self._api.address.socket:
+        if not self._api.is_native:
             return ""  # The engine's bridges are not in the agent's network.
         joined = self._details["NetworkSettings"].get("Networks") or {}
         addresses = (joined.get(name, {}).get("IPAddress") for name in self.record.networks or joined)

@@ -31,7 +31,7 @@ class _Connection:
         self.api = api
         self.images = Images(api, site)
         self.networks = Networks(api, site.owner)
-        self.volumes = Volumes(api, site.owner)
+        self.volumes = Volumes(api, site)
         self.tasks = Tasks(api, site, self.images, self.networks, self.volumes)
         self.watcher = Watcher(api, site.owner)
 

@@ -9,9 +9,9 @@ import tarfile
 import time
 
 from orlop.agent.drivers.base import Launch
-from orlop.agent.drivers.docker import marks
+from orlop.agent.drivers.docker import marks, tars
 from orlop.agent.drivers.docker.api import Api, route
-from orlop.agent.drivers.docker.volumes import Volumes, folder, tar_of
+from orlop.agent.drivers.docker.volumes import Volumes
 from orlop.model.errors import CouldNotStart
 from orlop.model.spec import Mount
 
@@ -56,11 +56,11 @@ class Files:
 
 def _archive(launch: Launch) -> bytes:
     # The folder shuts out the node's other users, whatever the modes of the files in it.
-    entries = [(folder(_FOLDER, 0o700), b"")]
+    entries = [(tars.folder(_FOLDER, 0o700), b"")]
     for number, file in enumerate(launch.spec.files):
         if file.content not in launch.contents:
             raise CouldNotStart(f"the content of {file.name} did not reach the node", "Deploy the app again")
         entry = tarfile.TarInfo(f"{_FOLDER}/{number}")
         entry.uid, entry.gid, entry.mode, entry.mtime = file.uid, file.gid, file.mode, int(time.time())
         entries.append((entry, launch.contents[file.content]))
-    return tar_of(entries)
+    return tars.pack(entries)

@@ -113,10 +113,12 @@ class Images:
             await self._api.transfer("POST", "images/create", query, headers=headers)
 
     async def _inspect(self, name: str) -> Image | None:
-        details = await self._api.find(route("images", name, "json"))
+        # Podman gives the health check only on its own route, and there beside the rest of the settings.
+        path = route("images", name, "json")
+        details = await self._api.find(f"libpod/{path}" if self._api.podman else path)
         if details is None:
             return None
-        config = details.get("Config") or {}
+        config = {"Healthcheck": details.get("Healthcheck"), **(details.get("Config") or {})}
         return Image(
             id=_bare(details["Id"]),
             architecture=details.get("Architecture", ""),

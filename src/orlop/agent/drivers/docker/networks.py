@@ -52,7 +52,7 @@ class Networks:
     @contextmanager
     def holding(self, launch: Launch) -> Iterator[None]:
         """Keeps this agent from removing a task's networks before its container is on them."""
-        names = Counter(engine_name(launch.cluster_id, network.name) for network in _wanted(launch.spec))
+        names = Counter(own_names(launch))
         self._held += names
         try:
             yield
@@ -148,6 +148,10 @@ class Networks:
 
 def engine_name(cluster_id: str, name: str) -> str:
     return marks.plain(f"{name}-{marks.digest(cluster_id, name)}")
+
+
+def own_names(launch: Launch) -> list[str]:
+    return [engine_name(launch.cluster_id, network.name) for network in _wanted(launch.spec)]
 
 
 def network_mode(spec: TaskSpec) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from orlop.agent.drivers.base import Launch, Site, Started
@@ -12,12 +13,12 @@ from orlop.agent.drivers.docker.container import Container
 from orlop.agent.drivers.docker.failures import could_not, is_taken_port
 from orlop.agent.drivers.docker.files import Files
 from orlop.agent.drivers.docker.images import Images
-from orlop.agent.drivers.docker.networks import Attachment, Networks, engine_name
+from orlop.agent.drivers.docker.networks import Attachment, Networks, own_names
 from orlop.agent.drivers.docker.peers import Peer, find_peers
 from orlop.agent.drivers.docker.volumes import Volumes
 from orlop.model.errors import CouldNotStart, NotFound, Unavailable
 
-_TRIES = 4
+_PAUSES_S = (0, 0.1, 0.5, 1)
 
 
 class Tasks:
@@ -39,15 +40,16 @@ class Tasks:
     async def adopt(self, *labels: str) -> list[str]:
         """Learns of our containers from the engine, and returns their ids."""
         owner = self._site.owner
-        found = {}
+        found = []
         for listed in await self._api.containers(stopped_too=True, label=[f"{marks.OWNER}={owner}", *labels]):
             task_id = listed["Labels"].get(marks.TASK, "")
             # `docker commit` copies our labels into an image, and so into containers that are not ours.
             if any(name.endswith(marks.digest(owner, task_id)) for name in listed["Names"]):
-                found[task_id] = listed["Id"]
-        # A start or removal that is under way knows better than a listing that may be from before it.
-        self._container_ids |= {key: value for key, value in found.items() if not self._turns.is_busy(key)}
-        return list(found.values())
+                found.append(listed["Id"])
+                # What we have done ourselves may be newer than the listing.
+                if not self._turns.is_busy(task_id):
+                    self._container_ids.setdefault(task_id, listed["Id"])
+        return found
 
     async def container_id(self, task_id: str) -> str:
         await self._turns.settled(task_id)
@@ -84,44 +86,46 @@ class Tasks:
         await self._check(launch)
         try:
             with self._networks.holding(launch):
-                return await self._start_with_retries(launch, old)
+                return await self._start_despite_races(launch, old)
         except CouldNotStart:
             with suppress(Unavailable):
                 await self._remove_files_if_stray(launch.task_id)
-                await self._networks.release(
-                    engine_name(launch.cluster_id, n.name) for n in launch.spec.networks
-                )
+                await self._networks.release(own_names(launch))
             raise
 
-    async def _start_with_retries(self, launch: Launch, old: Container | None) -> Started:
-        tries_left = _TRIES
+    async def _start_despite_races(self, launch: Launch, old: Container | None) -> Started:
+        pauses_s = list(_PAUSES_S)
         while True:
-            peers = await find_peers(self._api, launch)
             attachments = await self._networks.provide(launch)
             try:
-                if old and _can_restart(old, launch, _ties(attachments, peers)):
-                    await self._files.renew(launch)
-                    return await self._run(old.id)
-                if old:
-                    await self._delete(old.id)
-                return await self._create_and_run(launch, attachments, peers)
+                return await self._start_once(launch, old, attachments)
             except Refused as error:
-                tries_left -= 1
-                old = await self._inspect(launch.task_id, ask=True)
-                if old and old.running:
-                    return old.started()
-                if old and is_taken_port(error.reason) and _has_only_chosen_ports(launch):
-                    await self._delete(old.id)  # Podman keeps to the ports that it chose at first.
-                    old = None
-                elif not await self._lost_a_race(launch, attachments, error):
-                    tries_left = 0
-                if not tries_left:
+                if not pauses_s or not await self._lost_a_race(launch, attachments, error):
                     raise could_not("start the container", error.reason) from error
+                if self._api.podman and is_taken_port(error.reason):
+                    launch = replace(launch, fresh=True)  # Its containers keep their first ports for life.
+            await asyncio.sleep(pauses_s.pop(0))
+            old = await self._inspect(launch.task_id, ask=True)
 
     async def _lost_a_race(self, launch: Launch, attachments: list[Attachment], error: Refused) -> bool:
-        if error.status in (404, 409) or (is_taken_port(error.reason) and _has_only_chosen_ports(launch)):
-            return True
-        return await self._networks.provide(launch) != attachments
+        """Whether the start failed only because something changed under it."""
+        if is_taken_port(error.reason):
+            return not any(port.fixed for port in launch.spec.ports)
+        # 404: the image, a network or the container was removed. 409: an earlier creation got through.
+        return error.status in (404, 409) or await self._networks.provide(launch) != attachments
+
+    async def _start_once(
+        self, launch: Launch, old: Container | None, attachments: list[Attachment]
+    ) -> Started:
+        if old and old.running:
+            return old.started()
+        peers = await find_peers(self._api, launch)
+        if old and _can_restart(old, launch, _ties(attachments, peers)):
+            await self._files.renew(launch)
+            return await self._run(old.id)
+        if old:
+            await self._delete(old.id)
+        return await self._create_and_run(launch, attachments, peers)
 
     async def _create_and_run(
         self, launch: Launch, attachments: list[Attachment], peers: dict[str, Peer]
@@ -215,7 +219,3 @@ def _ties(attachments: list[Attachment], peers: dict[str, Peer]) -> tuple[str, .
 def _can_restart(container: Container, launch: Launch, ties: tuple[str, ...]) -> bool:
     # One that never ran may be half made, since an agent can die between creating and connecting it.
     return container.has_run and not container.doomed and not launch.fresh and container.record.ties == ties
-
-
-def _has_only_chosen_ports(launch: Launch) -> bool:
-    return not any(port.fixed for port in launch.spec.ports)

@@ -5,16 +5,14 @@ container is made on an empty image, with the volume mounted, and is never start
 and no access to the engine's folders.
 """
 
-import io
-import posixpath
+import os
 import re
-import tarfile
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 
-from orlop.agent.drivers.base import Launch
-from orlop.agent.drivers.docker import marks
+from orlop.agent.drivers.base import Launch, Site
+from orlop.agent.drivers.docker import marks, tars
 from orlop.agent.drivers.docker.api import Api, Json, Refused, route
 from orlop.agent.drivers.docker.concurrency import InTurn, Shared
 from orlop.agent.drivers.docker.failures import could_not
@@ -25,16 +23,15 @@ from orlop.model.spec import Mount
 EMPTY_IMAGE = "localhost/orlop-empty"
 
 _MOUNTED_AT = "/volume"
-_HEAD_BYTES = 2**16  # Enough of a tar to hold its first entries.
 _NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]*")
 _ANONYMOUS = re.compile(r"[0-9a-f]{64}")
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "ceph", "glusterfs")
 
 
 class Volumes:
-    def __init__(self, api: Api, owner: str) -> None:
+    def __init__(self, api: Api, site: Site) -> None:
         self._api = api
-        self._owner = owner
+        self._site = site
         self._imports: Shared[None] = Shared()
         self._turns = InTurn()
         self._helpers: set[str] = set()
@@ -103,10 +100,15 @@ class Volumes:
             raise Conflict(f"the volume {name} is in use by {names}", "Remove that first") from error
 
     async def export(self, name: str) -> AsyncGenerator[bytes, None]:
-        await self._require(name)
-        query = {"path": f"{_MOUNTED_AT}/."}
-        async with self._helper(name) as archive, self._api.open("GET", archive, query) as response:
-            async for chunk in response.content.iter_any():
+        volume = await self._require(name)
+        if self._api.podman and _is_plain_folder(self._api, volume):
+            tar = tars.read_folder(volume["Mountpoint"])
+        else:
+            if self._api.podman:
+                self._site.warn(f"the export of {name} has no file owners: Podman tells them only to root")
+            tar = self._download(name)
+        async with aclosing(tar):
+            async for chunk in tar:
                 yield chunk
 
     async def restore(self, name: str, tar: AsyncIterator[bytes]) -> None:
@@ -115,17 +117,17 @@ class Volumes:
         existed = await self.find(name) is not None
         if existed and not await self._is_empty(name):
             raise Conflict(f"the volume {name} already holds data", "Remove it first, or choose another name")
-        head = await _head(tar)
-        if not (entries := _first_entries(head)) and (not head or any(head)):
+        head = await tars.head(tar)
+        if not (entries := tars.first_entries(head)) and (not head or any(head)):
             raise Invalid("that is not a tar archive", "If it is compressed, decompress it first")
         try:
             await self.create(name)
             async with self._helper(name) as archive:
-                await self._unpack(archive, _MOUNTED_AT, _joined(head, tar))
+                await self._unpack(archive, _MOUNTED_AT, tars.joined(head, tar))
                 # Docker skips the entry for the top folder, whose owner an image's user depends on.
-                if entries and _is_top(entries[0]):
+                if entries and tars.is_top(entries[0]):
                     entries[0].name, entries[0].pax_headers = _MOUNTED_AT.lstrip("/"), {}
-                    await self._unpack(archive, "/", tar_of([(entries[0], b"")]))
+                    await self._unpack(archive, "/", tars.pack([(entries[0], b"")]))
         except BaseException:
             if not existed:
                 with suppress(Unavailable):  # Half of the data must not pass for all of it.
@@ -138,19 +140,26 @@ class Volumes:
 
     async def remove_stray_helpers(self) -> None:
         """Those of an agent that died, which would keep their volumes in use."""
-        label = f"{marks.HELPER}={self._owner}"
+        label = f"{marks.HELPER}={self._site.owner}"
         for helper in await self._api.containers(stopped_too=True, label=[label]):
             if helper["Names"][0].lstrip("/") not in self._helpers:
                 with suppress(Refused):  # Its removal has begun.
                     await self._api.delete(route("containers", helper["Id"]))
 
-    async def _require(self, name: str) -> None:
-        if not await self.find(name):
-            raise NotFound(f"there is no volume {name} on this node")
+    async def _require(self, name: str) -> Json:
+        if volume := await self.find(name):
+            return volume
+        raise NotFound(f"there is no volume {name} on this node")
+
+    async def _download(self, name: str) -> AsyncGenerator[bytes, None]:
+        query = {"path": f"{_MOUNTED_AT}/."}
+        async with self._helper(name) as archive, self._api.open("GET", archive, query) as response:
+            async for chunk in response.content.iter_any():
+                yield chunk
 
     async def _is_empty(self, name: str) -> bool:
-        async with aclosing(self.export(name)) as tar:
-            return all(map(_is_top, _first_entries(await _head(tar))))
+        async with aclosing(self._download(name)) as tar:
+            return all(map(tars.is_top, tars.first_entries(await tars.head(tar))))
 
     async def _unpack(self, archive: str, path: str, tar: bytes | AsyncIterator[bytes]) -> None:
         # Unless told not to, Podman gives every file to the container's user.
@@ -165,7 +174,7 @@ class Volumes:
         body = {
             "Image": EMPTY_IMAGE,
             "Cmd": ["never-started"],
-            "Labels": {marks.HELPER: self._owner},
+            "Labels": {marks.HELPER: self._site.owner},
             "HostConfig": {"NetworkMode": "none", "Mounts": [mount]},
         }
         self._helpers.add(name)
@@ -180,22 +189,9 @@ class Volumes:
     async def _make_empty_image(self) -> None:
         if not await self._api.find(route("images", EMPTY_IMAGE, "json")):
             query = {"fromSrc": "-", "repo": EMPTY_IMAGE, "tag": "latest"}
-            await self._api.transfer("POST", "images/create", query, tar_of([(folder("volume", 0o755), b"")]))
-
-
-def folder(name: str, mode: int) -> tarfile.TarInfo:
-    entry = tarfile.TarInfo(name)
-    entry.type, entry.mode = tarfile.DIRTYPE, mode
-    return entry
-
-
-def tar_of(entries: Iterable[tuple[tarfile.TarInfo, bytes]]) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for entry, data in entries:
-            entry.size = len(data)
-            tar.addfile(entry, io.BytesIO(data))
-    return buffer.getvalue()
+            await self._api.transfer(
+                "POST", "images/create", query, tars.pack([(tars.folder("volume", 0o755), b"")])
+            )
 
 
 def _holds_local_data(volume: Json) -> bool:
@@ -207,28 +203,7 @@ def _holds_local_data(volume: Json) -> bool:
     )
 
 
-async def _head(tar: AsyncIterator[bytes]) -> bytes:
-    head = b""
-    async for chunk in tar:
-        head += chunk
-        if len(head) >= _HEAD_BYTES:
-            break
-    return head
-
-
-async def _joined(head: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    yield head
-    async for chunk in rest:
-        yield chunk
-
-
-def _first_entries(head: bytes) -> list[tarfile.TarInfo]:
-    entries = []
-    with suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(head), mode="r|") as tar:
-        for entry in tar:
-            entries.append(entry)
-    return entries
-
-
-def _is_top(entry: tarfile.TarInfo) -> bool:
-    return entry.isdir() and posixpath.normpath(entry.name) in (".", "/")
+def _is_plain_folder(api: Api, volume: Json) -> bool:
+    """Podman's API gives every file to root on the way out. Where we can, we read the folder instead."""
+    is_plain = volume["Driver"] == "local" and not volume.get("Options")
+    return is_plain and api.is_native and os.geteuid() == 0 and os.path.isdir(volume["Mountpoint"])
