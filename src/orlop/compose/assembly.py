@@ -15,7 +15,9 @@ from orlop.compose.tree import Map, weigh
 from orlop.model.errors import Invalid
 from orlop.model.limits import MAX_NESTING, MAX_SERVICES
 
-_FILE_COST = 100  # In YAML nodes, so that small files that include each other twice over meet the limit soon.
+_DOCUMENT_COST = (
+    100  # In YAML nodes, so that small files that include each other twice over meet the limit soon.
+)
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,25 @@ class Source:
     documents: list[Node]
 
 
+@dataclass(frozen=True)
+class _Unread:
+    """A service in a file that `extends` names. Its faults matter only if it is extended."""
+
+    node: Node
+    reader: Reader
+
+
 def read_source(path: Path, named_at: Place, report: Report) -> Source:
+    if path != files.STDIN and not path.is_absolute():
+        raise report.fatal(named_at, "a remote file cannot be read", "Download it, and name the copy.")
     try:
         text = files.read_text(path)
     except Invalid as error:
         raise report.fatal(named_at, error.message, error.hint) from error
     name = files.shown(path)
-    report.grow(named_at, _FILE_COST, len(text))
+    report.grow(named_at, _DOCUMENT_COST, len(text))
     documents = [node for node in syntax.parse(text, name, report) if node.value is not None]
+    report.grow(Place(name), _DOCUMENT_COST * len(documents[1:]))
     for node in documents:
         if not isinstance(node.value, dict):
             raise report.fatal(
@@ -67,27 +80,27 @@ class Assembly:
         model = Map(Place(sources[0].name))
         for source in sources:
             for document in source.documents:
-                layer = self._read(document, source.name, self._directory)
-                if "version" in layer:
-                    self._report.warn(layer.at("version"), "is obsolete and ignored", "Remove it.")
-                layer = self._with_includes(layer, source.path)
-                services = layer.map("services")
-                for name in services:
-                    self._extend(services, name, ())
-                model = schema.FILE.merge(model, layer)
-        self._fill_from_variables(model)
+                model = schema.FILE.merge(model, self._layer(document, source))
+        self._fill_in(model)
         return model
 
-    def _read(self, document: Node, file: str, directory: Path) -> Map:
-        at = Place(file, document.line)
-        document = interpolate_node(document, at, self._variables, self._report)
+    def _layer(self, document: Node, source: Source) -> Map:
+        """One file, with all that it includes and extends."""
+        at = Place(source.name, document.line)
         self._check_old_format(document, at)
-        home = self._variables.get("HOME") or os.path.expanduser("~")
-        layer = schema.FILE.read(document, at, Reader(directory, home, self._report))
-        for service in filter(None, layer.map("services").values()):
-            if service.get("build") is not None:
-                service["build"]["_directory"] = str(directory)
+        document = interpolate_node(document, at, self._variables, self._report)
+        layer = schema.FILE.read(document, at, self._reader(self._directory))
+        if "version" in layer:
+            self._report.warn(layer.at("version"), "is obsolete and ignored", "Remove it.")
+        for entry in schema.INCLUDE.complete(layer.seq("include"), self._report):
+            layer = schema.FILE.merge(self._include(entry, (*self._including, source.path)), layer)
+        services = layer.map("services")
+        for name in services:
+            self._extend(services, name, ())
         return layer
+
+    def _reader(self, directory: Path) -> Reader:
+        return Reader(directory, self._variables.get("HOME") or os.path.expanduser("~"), self._report)
 
     def _check_old_format(self, document: Node, at: Place) -> None:
         entries = document.value
@@ -98,21 +111,6 @@ class Assembly:
             if not known and isinstance(node.value, dict) and node.value.keys() & {"image", "build"}:
                 hint = "Put the services under `services:`."
                 raise self._report.fatal(at.child(key, node.line), "a service cannot be at the top", hint)
-
-    def _with_includes(self, layer: Map, path: Path) -> Map:
-        included = Map(layer.place)
-        for entry in schema.INCLUDE.complete(layer.seq("include"), self._report):
-            model = self._include(entry, (*self._including, path))
-            for key in [key for key in model if key not in schema.SECTIONS]:
-                del model[key]
-            for key in model:
-                # Two files that include a third must not double its lists.
-                for name in [
-                    n for n, item in model.map(key).items() if included.map(key).get(n, ...) == item
-                ]:
-                    del model[key][name]
-            included = schema.FILE.merge(included, model)
-        return schema.FILE.merge(included, layer) if included else layer
 
     def _include(self, entry: Map, including: tuple[Path, ...]) -> Map:
         if not entry["path"]:
@@ -133,12 +131,18 @@ class Assembly:
         for path, at in env_files:
             with self._report.catching(at):
                 read_env_file(Path(path), own, self._variables, self._report)
-        return Assembly(directory, {**own, **self._variables}, self._report, including).merge(sources)
+        model = Assembly(directory, {**own, **self._variables}, self._report, including).merge(sources)
+        for key in model.keys() - schema.SECTIONS.keys():
+            del model[key]
+        return model
 
     def _extend(self, services: Map, name: str, chain: tuple[Place, ...]) -> Map | None:
         """Replaces a service in `services` with all that it inherits."""
+        if isinstance(unread := services[name], _Unread):
+            services[name] = None
+            unread.reader.read_into(services, name, schema.SERVICE, unread.node)
         service: Map | None = services[name]
-        if not service or not service.map("extends").get("service"):
+        if not service or service.map("extends").get("service") is None:
             return service
         extends = service["extends"]
         if extends.place in chain:
@@ -163,21 +167,27 @@ class Assembly:
     def _services_in(self, file: str, named_at: Place) -> Map:
         if file not in self._bases:
             source = read_source(Path(file), named_at, self._report)
-            model = Map(Place(source.name))
+            services = self._bases[file] = Map(Place(source.name, 1, "services"))
             for document in source.documents:
-                model = schema.FILE.merge(model, self._read(document, source.name, source.path.parent))
-            self._bases[file] = model.map("services")
+                entries = interpolate_node(document, Place(source.name), self._variables, self._report).value
+                if "services" in entries and isinstance(entries["services"].value, dict):
+                    reader = self._reader(source.path.parent)
+                    services.update(
+                        {name: _Unread(node, reader) for name, node in entries["services"].value.items()}
+                    )
         return self._bases[file]
 
-    def _fill_from_variables(self, model: Map) -> None:
-        """Done for each included project, since its variables are not those of the including one."""
+    def _fill_in(self, model: Map) -> None:
+        """Adds what depends on this project's own folder and variables, before another includes it."""
         for service in filter(None, model.map("services").values()):
+            service.map("build").setdefault("context", str(self._directory))
             for pairs in (service.map("environment"), service.map("build", "args")):
                 for name in [
                     name for name, value in pairs.items() if value is None and name in self._variables
                 ]:
-                    pairs[name] = self._variables[name]
-                    self._report.grow(pairs.at(name), 0, len(pairs[name]))
+                    self._report.grow(pairs.at(name), 0, len(self._variables[name]))
+                    with self._report.catching(pairs.at(name)):
+                        pairs[name] = files.valid_text(self._variables[name])
         for definition in filter(None, (*model.map("secrets").values(), *model.map("configs").values())):
             if definition.get("environment") in self._variables:
                 definition["_value"] = self._variables[definition["environment"]]

@@ -24,7 +24,7 @@ def read_env_file(
     path: Path, values: dict[str, str], outer: Mapping[str, str], report: Report, *, raw: bool = False
 ) -> None:
     """Adds the file's variables to `values`. A reference is looked up in `outer` first, and then there."""
-    text = files.read_text(path)
+    text = files.read_text(path, lenient=True)
     file = files.shown(path)
     report.grow(Place(file), text.count("\n"), len(text))
     (_parse_raw if raw else parse_env)(text, file, values, outer, report)
@@ -42,7 +42,8 @@ def parse_env(text: str, file: str, values: dict[str, str], outer: Mapping[str, 
             report.error(Place(file, line), "this line is not NAME=value", hint)
         elif not key[2]:
             if key[1] in outer:
-                values[key[1]] = outer[key[1]]
+                with report.catching(Place(file, line, key[1])):
+                    values[key[1]] = files.valid_text(outer[key[1]])
         else:
             at = Place(file, line, key[1])
             with report.catching(at):
@@ -84,4 +85,5 @@ def _parse_raw(
         if name.split() != [name]:
             report.error(Place(file, number), "this line is not NAME=value")
         elif equals or name in outer:
-            values[name] = value if equals else outer[name]
+            with report.catching(Place(file, number)):
+                values[files.valid_text(name)] = files.valid_text(value if equals else outer[name])

@@ -29,7 +29,9 @@ class MountEntry(Record):
         if target := mount.get("target"):
             mount["target"] = posixpath.normpath(re.sub("^/+", "/", target))
         source = mount.get("source")
-        if mount.get("type") == "bind" and source and not short_forms.is_windows_path(source):
+        if mount.get("type") == "bind" and source is not None and not short_forms.is_windows_path(source):
+            if not source:
+                reader.report.warn(mount.at("source"), "is empty, so the project's own folder is mounted")
             mount["_relative"] = not source.startswith(("/", "~"))
             mount["source"] = files.absolute(source, reader.directory, reader.home)
         return mount
@@ -58,14 +60,36 @@ class Logging(Record):
 
 class Subnets(List):
     def merge(self, base: Seq, over: Seq) -> Seq:
-        merged: dict[str, Map] = {}
-        for pool in (*base, *over):
-            subnet = pool.get("subnet")
-            merged[subnet] = self.item.merge(merged[subnet], pool) if subnet in merged else pool
+        """The later list decides which subnets there are, and each inherits from its earlier self."""
+        earlier = {pool.get("subnet"): pool for pool in base}
         result = Seq()
-        for pool in merged.values():
-            result.add(pool, pool.place)
+        for pool, at in over.placed():
+            result.add(self.item.merge(earlier.get(pool.get("subnet"), pool), pool), at)
         return result
+
+
+class Hook(Record):
+    def show(self, value: Map, as_yaml: bool) -> Any:
+        return {"command": None, **super().show(value, as_yaml)}
+
+
+class NameServers(List):
+    def complete(self, value: Seq, report: Report) -> Seq:
+        """An empty entry is what `${DNS:-}` leaves."""
+        result = Seq()
+        for address, at in value.placed():
+            if address:
+                result.add(address, at)
+        return super().complete(result, report)
+
+
+class VolumeDefinition(Record):
+    def read(self, node: Node, at: Place, reader: Reader) -> Map:
+        volume = super().read(node, at, reader)
+        options = volume.map("driver_opts")
+        if volume.get("driver") == "local" and options.get("o") == "bind" and options.get("device"):
+            options["device"] = files.absolute(options["device"], reader.directory, reader.home)
+        return volume
 
 
 class Ulimit(Shape):
@@ -76,6 +100,9 @@ class Ulimit(Shape):
 
     def read(self, node: Node, at: Place, reader: Reader) -> Any:
         return (self._pair if isinstance(node.value, dict) else Integer()).read(node, at, reader)
+
+    def merge(self, base: Any, over: Any) -> Any:
+        return self._pair.merge(base, over) if isinstance(base, Map) and isinstance(over, Map) else over
 
     def complete(self, value: Any, report: Report) -> Any:
         return self._pair.complete(value, report) if isinstance(value, Map) else value
@@ -117,6 +144,12 @@ class Environment(Pairs):
 
 
 class SshKeys(Pairs):
+    def complete(self, value: Map, report: Report) -> Map:
+        for name, path in value.items():
+            if not path and name != "default":
+                report.error(value.at(name), "needs the path of a key", "Only `default` stands alone.")
+        return value
+
     def show(self, value: Map, as_yaml: bool) -> Any:
         return [f"{name}={path}" if path else name for name, path in value.items()]
 
@@ -172,7 +205,7 @@ def check_content(definition: Map, report: Report) -> None:
     sources = [key for key in ("file", "environment", "content") if key in definition]
     if len(sources) > 1:
         report.error(definition.at(sources[1]), f"cannot be combined with {quote(sources[0])}")
-    elif not (sources or definition.keys() & {"external", "driver"} or definition.damaged):
+    elif not (sources or definition.get("external") or definition.damaged):
         hint = "Give it a `file` or an `environment` variable, or, for a config, `content`."
         report.error(definition.place, "has no source", hint)
 

@@ -53,17 +53,26 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, lenient: bool = False) -> str:
+    """With `lenient`, bytes that are not UTF-8 are left for `valid_text` to refuse where they matter."""
     data = read_bytes(path, MAX_FILE_BYTES)
     encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, "surrogateescape" if lenient else "strict")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         message = f"line {line} of {shown(path)} is not valid {encoding.upper()}"
         raise Invalid(message, "Save the file as UTF-8.") from None
     text = text.lstrip("\ufeff").replace("\r\n", "\n")
     return text if "\n" in text else text.replace("\r", "\n")
+
+
+def valid_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Invalid("the value is not valid UTF-8", "Check the encoding of its file or variable.") from None
+    return text
 
 
 def _encoding(data: bytes) -> str:

@@ -40,12 +40,13 @@ def complete_service(service: Map, variables: Mapping[str, str], report: Report)
         networks["default"] = None
         service["networks"] = networks
     if build := service.get("build"):
-        build.setdefault("context", build["_directory"])
         args = build.map("args")
         for name in [name for name, value in args.items() if value is None]:
             del args[name]
     if "scale" in service and service.get("deploy") is not None:
         service["deploy"].setdefault("replicas", service["scale"])
+    for hook in service.seq("pre_start"):
+        hook.setdefault("image", service.get("image", ""))
     for link, at in service.seq("links").placed():
         _depend(service, link.partition(":")[0], at, restart=True)
     for name, key, at in companions(service):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 
+from orlop.compose.files import valid_text
 from orlop.compose.problems import ComposeError, Place, Report
 from orlop.compose.syntax import BROKEN, RESET, Node
 from orlop.model.errors import Invalid
@@ -91,9 +92,7 @@ def interpolate_at(text: str, at: Place, variables: Mapping[str, str], report: R
     def unset(name: str) -> None:
         report.warn(at, f"the variable {name} is not set, so it is empty", "Write $$ for a dollar sign.")
 
-    if "$" not in text:
-        return text
-    result = interpolate(text, variables, unset)
+    result = valid_text(interpolate(text, variables, unset))
     report.grow(at, text.count("$"), len(result))
     return result
 
@@ -111,7 +110,7 @@ def interpolate_node(node: Node, at: Place, variables: Mapping[str, str], report
         value = {key: child(key, item) for key, item in value.items()}
     elif isinstance(value, list):
         value = [child(index, item) for index, item in enumerate(value)]
-    elif isinstance(value, str):
+    elif isinstance(value, str) and "$" in value:
         try:
             value = interpolate_at(value, at, variables, report)
         except ComposeError:

@@ -10,6 +10,7 @@ from orlop.model.limits import MAX_REQUEST_BYTES, MAX_YAML_NODES
 from orlop.model.units import format_size
 
 _MAX_ERRORS = 100
+_MAX_REPEATS = 1_000  # Each costs a search for a near miss, and an alias can repeat it without end.
 _MAX_QUOTED = 80
 
 
@@ -57,6 +58,7 @@ class Report:
         # An anchor or a base service may be used many times, but each of its lines is one problem.
         self._errors: dict[tuple[str, int, str, str], Problem] = {}
         self._warnings: dict[tuple[str, int, str, str], Problem] = {}
+        self._repeats = 0
         self._values = 0
         self._characters = 0
 
@@ -69,7 +71,8 @@ class Report:
 
     def error(self, at: Place, message: str, hint: str = "") -> None:
         self._errors.setdefault(_identity(at, message), Problem(at, message, hint))
-        if len(self._errors) >= _MAX_ERRORS:
+        self._repeats += 1
+        if len(self._errors) >= _MAX_ERRORS or self._repeats >= _MAX_REPEATS:
             self.raise_errors()
 
     def fatal(self, at: Place, message: str, hint: str = "") -> ComposeError:

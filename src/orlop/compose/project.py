@@ -51,15 +51,19 @@ class Project:
             for service in config["services"].values():
                 service.setdefault("command", None)
                 service.setdefault("entrypoint", None)
+                service.pop("pull_refresh_after", None)
         config.update({key: value for key, value in self.model.items() if key.startswith("x-")})
-        return {key: _printable(value) for key, value in config.items()}
+        return {key: _printable(value, as_yaml) for key, value in config.items()}
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: Any, as_yaml: bool) -> Any:
     if isinstance(value, dict):
-        return {key: _printable(item) for key, item in value.items()}
+        return {
+            key if as_yaml else key.replace("$", "$$"): _printable(item, as_yaml)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [_printable(item) for item in value]
+        return [_printable(item, as_yaml) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return as_text(value)
     return value.replace("$", "$$") if isinstance(value, str) else value
@@ -199,7 +203,7 @@ def _remove_inactive(services: Map, profiles: Sequence[str], named: Sequence[str
     def is_active(service: Map) -> bool:
         return not service.get("profiles") or "*" in active or not active.isdisjoint(service["profiles"])
 
-    active = set(profiles)
+    active = set(profiles or [""])  # So `profiles: ["", x]` is also active when no profile is chosen.
     for name in named:
         if name not in services:
             consistency.no_such_service(name, Place(), services, report)

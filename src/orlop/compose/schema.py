@@ -7,7 +7,7 @@ from operator import itemgetter
 from orlop.compose import entries, short_forms
 from orlop.compose.extension import SERVICE_EXTENSION, STORAGE_EXTENSION
 from orlop.compose.problems import not_one_of, quote
-from orlop.compose.shapes import Extension, List, Pairs, Record, Shape, Table, Text, nullable, shown_empty
+from orlop.compose.shapes import List, Pairs, Record, Shape, Table, Text, nullable, shown_empty
 from orlop.compose.tree import Map
 from orlop.compose.values import (
     Boolean,
@@ -51,10 +51,12 @@ LOOSE_TEXT = Text(loose=True)
 BOOLEAN = Boolean()
 INTEGER = Integer()
 COUNT = Integer(0)
+TRUNCATED = Integer(truncates=True)
 NUMBER = Number()
 SIZE = Size()
 DURATION = Duration()
 PATH = LocalPath()
+PATH_OR_URL = LocalPath(or_remote=True)
 TEXTS = List(TEXT)
 SET = List(TEXT, identity=str)
 ONE_OR_SET = List(TEXT, identity=str, single=True)
@@ -75,12 +77,12 @@ _SECRET_USE = Record(_FILE_USE, ("source",), short=_CONFIG_USE.short, check=entr
 
 BUILD = Record(
     {
-        "context": LocalPath(or_remote=True),
+        "context": PATH_OR_URL,
         **_all(TEXT, "dockerfile dockerfile_inline target network isolation"),
         **_all(TEXTS, "cache_from cache_to entitlements platforms"),
         **_all(BOOLEAN, "no_cache pull privileged"),
         **_all(LOOSE_TEXT, "provenance sbom"),
-        "additional_contexts": Pairs(value=LocalPath(or_remote=True)),
+        "additional_contexts": Pairs(value=PATH_OR_URL),
         "args": ENVIRONMENT,
         "extra_hosts": EXTRA_HOSTS,
         "labels": LABELS,
@@ -101,14 +103,17 @@ _DEVICE_REQUEST = {
     "driver": TEXT,
     "options": LABELS,
 }
-_GENERIC_RESOURCE = Record({"discrete_resource_spec": Record({"kind": TEXT, "value": shown_empty(INTEGER)})})
+_GENERIC_RESOURCE = Record(
+    {"discrete_resource_spec": Record({"kind": TEXT, "value": shown_empty(TRUNCATED)})}
+)
+_MEMORY = Size(text_only=True)
 _RESOURCES = Record(
     {
-        "limits": Record({"cpus": NUMBER, "memory": SIZE, "pids": INTEGER}),
+        "limits": Record({"cpus": NUMBER, "memory": _MEMORY, "pids": INTEGER}),
         "reservations": Record(
             {
                 "cpus": NUMBER,
-                "memory": SIZE,
+                "memory": _MEMORY,
                 "devices": List(
                     Record(_DEVICE_REQUEST, ("capabilities",), check=entries.check_device_request)
                 ),
@@ -177,7 +182,7 @@ _PORT = Record(
     {
         **_all(TEXT, "name mode protocol app_protocol"),
         "host_ip": Text(short_forms.ip_address),
-        "target": COUNT,
+        "target": Integer(1),
         "published": LOOSE_TEXT,
     },
     required=("target",),
@@ -187,7 +192,7 @@ _ATTACHMENT = Record(
     {
         **_all(TEXT, "interface_name ipv4_address ipv6_address mac_address"),
         **_all(SET, "aliases link_local_ips"),
-        **_all(INTEGER, "priority gw_priority"),
+        **_all(TRUNCATED, "priority gw_priority"),
         "driver_opts": OPTIONS,
     }
 )
@@ -206,7 +211,7 @@ _HOOK_KEYS = {
     "privileged": BOOLEAN,
     "environment": ENVIRONMENT,
 }
-_HOOK = Record(_HOOK_KEYS, required=("command",))
+_HOOK = entries.Hook(_HOOK_KEYS, required=("command",))
 _RATES = List(entries.BlockDevice({"path": shown_empty(TEXT), "rate": shown_empty(SIZE)}, ("path", "rate")))
 _WEIGHTS = List(
     entries.BlockDevice({"path": shown_empty(TEXT), "weight": shown_empty(COUNT)}, ("path", "weight"))
@@ -239,11 +244,10 @@ SERVICE = Record(
         ),
         **_all(BOOLEAN, "oom_kill_disable privileged read_only stdin_open tty use_api_socket"),
         **_all(shown_empty(BOOLEAN), "attach init"),
-        **_all(INTEGER, "cpu_period cpu_quota cpu_rt_period cpu_rt_runtime cpu_shares pids_limit"),
+        **_all(TRUNCATED, "cpu_period cpu_quota cpu_rt_period cpu_rt_runtime cpu_shares pids_limit"),
         **_all(SIZE, "mem_limit mem_reservation mem_swappiness memswap_limit shm_size"),
         **_all(SET, "cap_add cap_drop device_cgroup_rules dns_opt external_links links profiles"),
         **_all(SET, "security_opt volumes_from"),
-        **_all(ONE_OR_SET, "dns dns_search"),
         **_all(List(LOOSE_TEXT, identity=str), "expose group_add"),
         **_all(LABELS, "annotations labels sysctls"),
         **_all(Command(), "command entrypoint"),
@@ -270,10 +274,12 @@ SERVICE = Record(
             Record(_all(TEXT, "source target permissions"), ("source", "target"), short=short_forms.device),
             identity=itemgetter("target"),
         ),
+        "dns": entries.NameServers(TEXT, identity=str, single=True),
+        "dns_search": ONE_OR_SET,
         "env_file": List(_ENV_FILE, identity=itemgetter("path"), single=True),
         "environment": ENVIRONMENT,
         "extends": Record(
-            {"service": TEXT, "file": PATH}, ("service",), short=lambda name: {"service": name}
+            {"service": TEXT, "file": PATH_OR_URL}, ("service",), short=lambda name: {"service": name}
         ),
         "extra_hosts": EXTRA_HOSTS,
         "gpus": entries.Gpus(Record(_DEVICE_REQUEST, check=entries.check_device_request)),
@@ -292,7 +298,7 @@ SERVICE = Record(
         "oom_score_adj": Integer(-1000, 1000),
         "pid": nullable(TEXT),
         "ports": List(_PORT, identity=_port_identity, expand=short_forms.ports),
-        "pre_start": List(Record({**_HOOK_KEYS, "image": TEXT, "per_replica": BOOLEAN})),
+        "pre_start": List(entries.Hook({**_HOOK_KEYS, "image": TEXT, "per_replica": BOOLEAN})),
         "provider": Record({"type": TEXT, "options": Table(entries.OneOrMany(LOOSE_TEXT))}, ("type",)),
         "pull_policy": Text(_pull_policy),
         "scale": shown_empty(COUNT),
@@ -318,7 +324,7 @@ _NETWORK = Record(
     },
     check=entries.check_resource,
 )
-_VOLUME = Record({**_DRIVEN, "x-orlop": STORAGE_EXTENSION}, check=entries.check_volume)
+_VOLUME = entries.VolumeDefinition({**_DRIVEN, "x-orlop": STORAGE_EXTENSION}, check=entries.check_volume)
 _CONTENT = {"file": PATH, "environment": TEXT, "template_driver": TEXT}
 _SECRET = Record({**_DRIVEN, **_CONTENT}, check=entries.check_content)
 _CONFIG = Record({**_RESOURCE, **_CONTENT, "content": TEXT}, check=entries.check_content)
@@ -326,7 +332,11 @@ _MODEL = Record({**_all(TEXT, "name model"), "context_size": INTEGER, "runtime_f
 
 INCLUDE = List(
     Record(
-        {**_all(List(PATH, single=True), "path env_file"), "project_directory": PATH},
+        {
+            "path": List(PATH_OR_URL, single=True),
+            "env_file": List(PATH, single=True),
+            "project_directory": PATH,
+        },
         required=("path",),
         short=lambda path: {"path": path},
     )
@@ -341,4 +351,4 @@ SECTIONS = {
     "models": Table(_MODEL),
 }
 
-FILE = Record({"version": Extension(), "name": TEXT, "include": INCLUDE, **SECTIONS})
+FILE = Record({"version": TEXT, "name": TEXT, "include": nullable(INCLUDE), **SECTIONS})

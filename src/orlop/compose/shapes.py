@@ -8,6 +8,7 @@
 `read` raises `Invalid` for the node it was given. A container reports that and goes on to the next entry.
 """
 
+import json
 from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
@@ -123,7 +124,10 @@ class Extension(Shape):
     def merge(self, base: Any, over: Any) -> Any:
         if isinstance(base, Map) and isinstance(over, Map):
             return _merge_maps(base, over, lambda key: self)
-        return base + over if isinstance(base, list) and isinstance(over, list) else over
+        if isinstance(base, list) and isinstance(over, list):
+            inherited = set(map(_fingerprint, base))
+            return base + [item for item in over if _fingerprint(item) not in inherited]
+        return over
 
 
 _EXTENSION = Extension()
@@ -267,9 +271,13 @@ class Table(Shape):
         }
 
 
+def _fingerprint(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
+
+
 @dataclass
 class List(Shape):
-    """Merging appends. Of items with the same identity, the last takes the position of the first."""
+    """Merging appends what is new. Of items with one identity, the last takes the first one's position."""
 
     item: Shape
     identity: Callable[[Any], Hashable] | None = None
@@ -308,8 +316,12 @@ class List(Shape):
 
     def merge(self, base: Seq, over: Seq) -> Seq:
         result = Seq()
-        for item, at in (*base.placed(), *over.placed()):
+        for item, at in base.placed():
             result.add(item, at)
+        inherited = set(map(_fingerprint, base))
+        for item, at in over.placed():
+            if _fingerprint(item) not in inherited:
+                result.add(item, at)
         return result
 
     def complete(self, value: Seq, report: Report) -> Seq:
@@ -374,4 +386,4 @@ class Pairs(Shape):
         return _merge_maps(base, over, lambda name: None)
 
     def complete(self, value: Map, report: Report) -> Map:
-        return value.clone()
+        return value.clone()  # Services that extend one base share its values, and this one is added to.

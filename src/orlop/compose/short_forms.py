@@ -51,11 +51,13 @@ def ports(text: str) -> list[dict[str, Any]]:
     if address:
         common["host_ip"] = ip_address(_unbracket(address))
     targets = port_range(inside)
+    in_order = sorted(targets, key=lambda target: f"{target}/")  # Compose sorts them as text.
     if not outside:
-        return [{"target": target, **common} for target in targets]
+        return [{"target": target, **common} for target in in_order]
     published = port_range(outside)
     if len(published) == len(targets):
-        return [{"target": t, "published": str(p), **common} for t, p in zip(targets, published, strict=True)]
+        shift = published[0] - targets[0]
+        return [{"target": target, "published": str(target + shift), **common} for target in in_order]
     if len(targets) > 1:
         raise Invalid(f"the ranges in {quote(text)} differ in length")
     return [{"target": targets[0], "published": f"{published[0]}-{published[-1]}", **common}]
@@ -124,7 +126,7 @@ def split_command(text: str) -> tuple[list[str], str]:
             raise Invalid(f"cannot be split into words at an unmatched {match[0]}", "Write it as a list.")
         if kind == "operator":
             operator = match[0]
-            if operator == ">" and "".join(pieces)[:1].isdigit():
+            if operator == ">" and "".join(pieces).isdigit():
                 pieces = []  # The 2 of 2>file.
             break
         if kind != "space":

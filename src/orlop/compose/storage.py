@@ -127,9 +127,7 @@ def _owner(use: Map, key: str) -> int:
 
 def check_has_source(definition: Map, report: Report) -> bool:
     for key in ("external", "driver"):
-        if definition.get(key) or (
-            key in definition and not definition.keys() & {"file", "environment", "content"}
-        ):
+        if definition.get(key):
             hint = "Give it a `file` or an `environment` variable instead; Orlop stores it encrypted."
             report.error(
                 definition.at(key), "Orlop cannot read secrets or configs that are kept elsewhere", hint

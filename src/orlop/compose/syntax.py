@@ -20,7 +20,9 @@ BROKEN = "broken"  # Not a tag of YAML's. It marks a node whose error has been r
 
 _STANDARD = "tag:yaml.org,2002:"
 _MERGE = "<<"
-_Parser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+_TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
+_MAX_SLOW_CHARACTERS = 256 * 1024
+_QuickParser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
 
 class Node(NamedTuple):
@@ -39,14 +41,48 @@ class _Anchor(NamedTuple):
 def parse(text: str, file: str, report: Report) -> list[Node]:
     """The documents in a file, with aliases and merge keys resolved."""
     try:
-        return list(_Builder(text, file, report).documents())
+        return _documents(text, file, report)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, file, report) from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
         raise report.fatal(Place(file, line), "YAML allows no control characters") from None
-    except UnicodeError:
-        raise report.fatal(Place(file), "a YAML tag is not valid UTF-8") from None
+    except ComposeError:
+        raise
+    except (ValueError, OverflowError):
+        raise report.fatal(Place(file), "an escape in a tag or in quotes is not a character") from None
+
+
+def _documents(text: str, file: str, report: Report) -> list[Node]:
+    try:
+        return list(_Builder(yaml.parse(text, _QuickParser), file, report).documents())
+    except yaml.scanner.ScannerError as error:
+        too_strict = error.problem == "found unexpected ':'" or (error.context or "").endswith(
+            ("anchor", "alias")
+        )
+        if not too_strict or len(text) > _MAX_SLOW_CHARACTERS:
+            raise
+    return list(_Builder(yaml.parse(text, _TolerantParser), file, report).documents())
+
+
+class _TolerantParser(yaml.BaseLoader):
+    """Slow, but takes two things that Compose does and libyaml does not: `{a:, b:}` and `&dotted.name`."""
+
+    def scan_flow_scalar(self, style: str) -> Any:
+        token = super().scan_flow_scalar(style)
+        token.value.encode()  # Unlike libyaml, it would let "\\ud800" through.
+        return token
+
+    def scan_anchor(self, token_class: Any) -> Any:
+        start = self.get_mark()
+        length = 1
+        while self.peek(length) not in "\0 \t\r\n,:[]{}":
+            length += 1
+        name = self.prefix(length)[1:]
+        if not name:
+            raise yaml.scanner.ScannerError(None, None, "an anchor or alias has no name", start)
+        self.forward(length)
+        return token_class(name, start, self.get_mark())
 
 
 class _Dumper(yaml.SafeDumper):
@@ -67,6 +103,8 @@ def dump(data: object) -> str:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, report: Report) -> ComposeError:
     # The error's own text may quote the line, which may hold a password.
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and so may meet its own limit first.
+        return report.fatal(Place(file, line), _TOO_DEEP)
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line + 1 != line:
         message += f" {error.context} that starts on line {error.context_mark.line + 1}"
@@ -79,8 +117,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, report: Rep
 
 
 class _Builder:
-    def __init__(self, text: str, file: str, report: Report) -> None:
-        self._events: Iterator[Any] = yaml.parse(text, _Parser)
+    def __init__(self, events: Iterator[Any], file: str, report: Report) -> None:
+        self._events = events
         self._file = file
         self._report = report
         self._anchors: dict[str, _Anchor] = {}
@@ -123,7 +161,7 @@ class _Builder:
         if depth > self._deepest:
             self._deepest = depth
             if depth > MAX_NESTING:
-                raise self._report.fatal(at, f"nested deeper than the limit of {MAX_NESTING} levels")
+                raise self._report.fatal(at, _TOO_DEEP)
 
     def _literal(self, event: Any, at: Place, depth: int) -> Node:
         tag = event.tag or ""

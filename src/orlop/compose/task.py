@@ -1,6 +1,7 @@
 """A service's task: all that a running replica embodies."""
 
 import os
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -75,12 +76,14 @@ def _as_process(task: TaskSpec, service: Map, project: Project, local: bool, rep
     if not task.working_dir or os.path.isabs(task.working_dir):
         return task
     folder = os.path.normpath(task.working_dir)
+    # The task's root holds its other mounts too, so the whole project needs a folder of its own there.
+    inside = "project" if folder == "." else folder
+    if any(Path("/", inside).is_relative_to(mount.target) for mount in task.mounts):
+        return replace(task, working_dir=inside)
     if folder.split("/")[0] == ".." or not os.path.isdir(project.directory / folder):
         report.error(service.at("working_dir"), f"{quote(folder)} is not a folder in the project")
-    target = os.path.normpath("/" + folder)
-    if all(mount.target != target for mount in task.mounts):
-        task = replace(task, mounts=(Mount("project", target, folder, read_only=True), *task.mounts))
-    return replace(task, working_dir=folder)
+    shipped = Mount("project", f"/{inside}", folder, read_only=True)
+    return replace(task, working_dir=inside, mounts=(shipped, *task.mounts))
 
 
 def _environment(owner: Map) -> dict[str, str]:

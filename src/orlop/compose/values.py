@@ -13,6 +13,7 @@ from orlop.model.errors import Invalid
 from orlop.model.units import parse_duration, parse_size
 
 _LARGEST = 2**63 - 1
+_MAX_AMOUNT_LENGTH = 80
 _OLD_BOOLEANS = dict.fromkeys(("y", "yes", "on"), True) | dict.fromkeys(("n", "no", "off"), False)
 _DECIMAL = re.compile(r"[-+]?\d{1,19}", re.A)
 _REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|git@|github\.com/|service:", re.I)
@@ -25,6 +26,12 @@ def one_of(*choices: str) -> Text:
         return text
 
     return Text(check)
+
+
+def _short(text: str) -> str:
+    if len(text) > _MAX_AMOUNT_LENGTH:
+        raise Invalid(f"{quote(text)} is too long")
+    return text
 
 
 class Boolean(Shape):
@@ -47,6 +54,7 @@ class Boolean(Shape):
 class Integer(Shape):
     least: int = -_LARGEST
     most: int = _LARGEST
+    truncates: bool = False
 
     what = "a whole number"
 
@@ -54,6 +62,9 @@ class Integer(Shape):
         value = node.value
         if type(value) not in (int, float, str):
             raise self.mismatch(node)
+        if self.truncates and isinstance(value, float) and math.isfinite(value) and value % 1:
+            reader.report.warn(at, f"{value} is read as {int(value)}")
+            value = int(value)
         if not (_DECIMAL.fullmatch(value) if isinstance(value, str) else float(value).is_integer()):
             raise Invalid(f"{quote(value)} is not a whole number")
         number = int(value)
@@ -83,13 +94,21 @@ class Number(Shape):
         return int(value) if value.is_integer() else value
 
 
+@dataclass
 class Size(Shape):
+    text_only: bool = False
+
     what = "a size such as 512M"
 
     def read(self, node: Node, at: Place, reader: Reader) -> int:
+        if self.text_only and not isinstance(node.value, str):
+            raise self.mismatch(node, "Add a unit, or put it in quotes.")
+        if isinstance(node.value, float):
+            reader.report.warn(at, "is ignored, as Compose ignores it", "Write it like 1.5G.")
+            return 0
         if not isinstance(node.value, str) or _DECIMAL.fullmatch(node.value):
             return Integer().read(node, at, reader)
-        size = parse_size(node.value)
+        size = parse_size(_short(node.value))
         if size > _LARGEST:
             raise Invalid(f"{quote(node.value)} is too large")
         return size
@@ -105,7 +124,7 @@ class Duration(Shape):
         if not isinstance(node.value, str):
             raise self.mismatch(node)
         sign = -1 if node.value.startswith("-") else 1
-        seconds = parse_duration(node.value[node.value.startswith(("-", "+")) :])
+        seconds = parse_duration(_short(node.value[1:] if node.value.startswith(("-", "+")) else node.value))
         if seconds * 1e9 > _LARGEST:
             raise Invalid(f"{quote(node.value)} is too long")
         return sign * round(seconds, 9)
