@@ -108,7 +108,9 @@ class Report:
 
 
 def _identity(at: Place, message: str) -> tuple[str, int, str, str]:
-    return at.file, at.line, at.key.rpartition(".")[2], message
+    """The same for each service, volume or the like that shares the line."""
+    section, _, rest = at.key.partition(".")
+    return at.file, at.line, f"{section}.{rest.partition('.')[2] or rest}", message
 
 
 def _in_order(problems: Iterable[Problem]) -> tuple[Problem, ...]:

@@ -85,6 +85,12 @@ def load_project(
     become active. `environ` stands in for the process's environment.
     """
     report = Report()
+    try:
+        os.getcwd()
+    except OSError as error:
+        raise report.fatal(
+            Place(), "the current folder no longer exists", "Change to one that does."
+        ) from error
     variables = dict(os.environ if environ is None else environ)
     env_files = env_files or [Path(path) for path in _split(variables.get("COMPOSE_ENV_FILES", ""))]
     paths, folder = _locate(files, directory, env_files, variables, report)

@@ -1,0 +1,3 @@
+services:
+  base:
+    image: redis
