@@ -37,7 +37,7 @@ class TestSettings(OnBothEngines):
             "hostname": "box",
             "ulimit -n; ulimit -Hn": "500\n600",
             "grep -c '^10.1.2.3.*elsewhere' /etc/hosts": "1",
-            "grep -E 'nameserver|search|options' /etc/resolv.conf | sort": (
+            "grep -E '^(nameserver|search|options)' /etc/resolv.conf | sort": (
                 "nameserver 10.9.9.9\noptions rotate\nsearch example.test"
             ),
             "cat /proc/sys/net/core/somaxconn": "777",
@@ -94,7 +94,8 @@ class TestSettings(OnBothEngines):
         assert (config["NanoCpus"], config["Memory"], config["PidsLimit"]) == (5e8, 64 * MIB, 20)
         assert config["MemoryReservation"] == 32 * MIB
         assert config["RestartPolicy"]["Name"] in ("", "no")
-        assert "10m" in str(config["LogConfig"]).lower() or host.engine == "podman"  # It does not say.
+        if host.engine == "docker":  # Podman does not say.
+            assert config["LogConfig"]["Config"] == {"max-size": "10m", "max-file": "3"}
         assert details["Config"]["Labels"]["team"] == "a&b"
         assert details["Name"].startswith("/shop-web-1-")
         assert launch.task_id in await surveyed(driver)

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from tests.drivers.contract import IDLE, PATIENCE_S, DriverContract, log_of, printed, run, text_of
@@ -14,6 +16,7 @@ class TestContract(OnBothEngines, DriverContract):
         launch = task(f"trap 'echo a; echo b; echo c; exit' TERM; {IDLE}")
         await run(driver, launch)
         await printed(driver, launch)
+        assert await text_of(driver, launch, after_ns=time.time_ns() + 10**9) == ""
         await driver.stop(launch.task_id, "", PATIENCE_S)
         rests = [
             await text_of(driver, launch, after_ns=line.time_ns) for line in await log_of(driver, launch)

@@ -118,6 +118,16 @@ class TestVersions(ThroughProxy):
         await open_driver(site)
         assert {request.version for request in proxy.requests[1:]} == {agreed}
 
+    async def test_an_upgrade_under_a_running_agent_is_followed(self, open_driver, site, proxy, speak):
+        speak("1.41")
+        proxy.answer("GET /events")  # The stream ends, as it does when the engine stops.
+        driver = await open_driver(site)
+        speak("1.52", "1.44")
+        await eventually(lambda: proxy.requests[-1].version == "1.51", "a new agreement")
+        proxy.hooks.clear()
+        await driver.survey()
+        assert proxy.seen("GET /containers/json")[-1].version == "1.51"
+
     async def test_an_engine_that_is_too_old_is_told_so(self, make_driver, site, speak):
         speak("1.40")
         driver = make_driver(site)

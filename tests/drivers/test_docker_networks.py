@@ -82,9 +82,13 @@ class TestPorts(OnBothEngines):
     async def test_a_taken_port_is_named(self, driver, task):
         ports = (Port(80, 8090, mode="host"),)
         await run(driver, first := task(SERVE, ports=ports))
-        with pytest.raises(CouldNotStart, match=r"a port is taken.*8090"):
+        with pytest.raises(CouldNotStart, match=r"8090/tcp: a port is taken"):
             await run(driver, task(SERVE, ports=ports))
         assert list(await surveyed(driver)) == [first.task_id]
+
+    async def test_a_bad_address_never_means_every_address(self, driver, task):
+        with pytest.raises(CouldNotStart, match="'localhost' is not an IP address"):
+            await run(driver, task(SERVE, ports=(Port(80, 8091, mode="host", host_ip="localhost"),)))
 
     async def test_on_the_nodes_own_network_the_endpoints_are_the_targets(self, driver, task, lab, host):
         networks = (Network("host", external=True),)
@@ -113,8 +117,9 @@ class TestNetworks(OnBothEngines):
         for name in ("db", "store", "old-db", "web"):
             assert await reaches(driver, api, name), name
         assert await reaches(driver, web, "api")
-        assert not await reaches(driver, web, "db")
-        assert not await reaches(driver, stranger, "db")
+        assert (
+            await asyncio.gather(reaches(driver, web, "db"), reaches(driver, stranger, "db")) == [False] * 2
+        )
 
     async def test_agents_that_race_share_one_network_until_the_last_container_goes(
         self, open_driver, new_site, task, host, base_spec

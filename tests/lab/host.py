@@ -157,10 +157,11 @@ class Host(Machine):
         registries.write_text(
             "".join(f'[[registry]]\nlocation = "{name}"\ninsecure = true\n' for name in self._registries)
         )
+        self.run(["mount", "--bind", registries, "/etc/containers/registries.conf"])
         settings = self.directory / "containers.conf"
         settings.write_text(f'{_CONTAINERS_CONF}network_config_dir = "{self.directory / "networks"}"\n')
         argv = ["podman", "--root", self.directory / "data", "system", "service", "--time=0"]
-        variables = {"CONTAINERS_REGISTRIES_CONF": str(registries), "CONTAINERS_CONF": str(settings)}
+        variables = {"CONTAINERS_CONF": str(settings)}
         # Podman asks dpkg about its helpers at each `info`, which takes far longer than a start.
         variables["DPKG_ADMINDIR"] = str(self.directory / "no-packages")
         return [*argv, self.docker_host], variables

@@ -57,8 +57,7 @@ class Machine:
         if not self._namespaces:
             return
         until(lambda: not self._kill_all(), f"the processes of {self.name} to die")
-        while self._children:
-            self._children.pop().wait()
+        self._children.clear()
         while self._namespaces:
             os.close(self._namespaces.popitem()[1])
 
@@ -115,7 +114,8 @@ class Machine:
     def pids(self):
         """The living processes here."""
         ours = os.readlink(self.namespace("net"))
-        found = set()
+        # One that was only just started may not have entered yet.
+        found = {child.pid for child in self._children if child.poll() is None}
         for pid in psutil.pids():
             with contextlib.suppress(OSError):
                 if os.readlink(Path("/proc", str(pid), "ns/net")) == ours:

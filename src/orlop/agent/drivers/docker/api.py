@@ -53,7 +53,7 @@ class Api:
     async def connect(cls, address: Address) -> Self:
         api = cls(address)
         try:
-            await api._greet()
+            await api.greet()
         except BaseException:
             await api.close()
             raise
@@ -65,6 +65,17 @@ class Api:
         rootless = "name=rootless" in (self.info.get("SecurityOptions") or ())
         in_vm = self.info.get("OperatingSystem") == "Docker Desktop"
         return self.address.socket is not None and not rootless and not in_vm
+
+    async def greet(self) -> None:
+        """Agrees on a version, and learns what kind of engine this is."""
+        with self.translating():
+            async with asyncio.timeout(HELLO_TIMEOUT_S):
+                async with self.open("GET", "version", versioned=False) as response:
+                    about = json.loads(await response.read())
+                self.version = agree_on_version(about)
+                self._client.api_version = "v" + ".".join(map(str, self.version))
+                self.podman = any("Podman" in part["Name"] for part in about.get("Components") or ())
+                self.info = await self.call("GET", "info")
 
     async def close(self) -> None:
         await self._client.close()
@@ -170,16 +181,6 @@ class Api:
             raise Refused(error.status, _message_in(error.message)) from error
         except (aiohttp.ClientError, TimeoutError, ConnectionError, json.JSONDecodeError) as error:
             raise self._unreachable(error) from error
-
-    async def _greet(self) -> None:
-        with self.translating():
-            async with asyncio.timeout(HELLO_TIMEOUT_S):
-                async with self.open("GET", "version", versioned=False) as response:
-                    about = json.loads(await response.read())
-                self.version = agree_on_version(about)
-                self._client.api_version = "v" + ".".join(map(str, self.version))
-                self.podman = any("Podman" in part["Name"] for part in about.get("Components") or ())
-                self.info = await self.call("GET", "info")
 
     def _unreachable(self, cause: BaseException) -> Unavailable:
         where = f"the container engine at {self.address.url}"

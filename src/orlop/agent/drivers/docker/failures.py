@@ -3,6 +3,7 @@
 import re
 
 from orlop.model.errors import CouldNotStart
+from orlop.model.spec import Port
 
 _FULL_DISK = (
     r"no space left on device|disk quota exceeded",
@@ -49,7 +50,7 @@ _OF_PULLS = (
         "Give the node's engine the registry's certificate, or list the registry as insecure there",
     ),
     (
-        r"dial tcp|timeout|no such host",
+        r"dial tcp|timeout|no such host|connection refused|unreachable|no route to host",
         "the registry cannot be reached",
         "Check the registry's name, and the node's network and proxy settings",
     ),
@@ -93,6 +94,12 @@ def could_not_fetch(image: str, reason: str) -> CouldNotStart:
 
 def could_not(action: str, reason: str) -> CouldNotStart:
     return _explain(f"could not {action}", reason, _OF_STARTS)
+
+
+def could_not_start(ports: tuple[Port, ...], reason: str) -> CouldNotStart:
+    # Docker 28 does not always say which port it means.
+    fixed = ", ".join(f"{port.published}/{port.protocol}" for port in ports if port.fixed)
+    return could_not(f"publish {fixed}" if fixed and is_taken_port(reason) else "start the container", reason)
 
 
 def is_taken_port(reason: str) -> bool:

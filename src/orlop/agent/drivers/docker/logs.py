@@ -14,16 +14,18 @@ from orlop.agent.drivers.docker.container import Container, time_ns
 _FRAME = struct.Struct(">BxxxL")
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?P<fraction>\.\d+)?(Z|[+-]\d\d:\d\d)) ")
 _SECOND_NS = 10**9
-_MOST_LINES_A_SECOND = 10**6
+_RECOUNT_NS = 10**6
 
 
 async def read_logs(
     api: Api, container: Container, *, follow: bool, tail: int | None, after_ns: int
 ) -> AsyncGenerator[Output, None]:
-    # Podman stamps whole seconds. So that a reader can still resume behind a line, the lines of one second
-    # are given a nanosecond each, and resuming counts them again from the start of that second.
-    counted = api.podman and after_ns % _SECOND_NS < _MOST_LINES_A_SECOND
-    now_ns = after_ns - after_ns % _SECOND_NS if counted else after_ns
+    """Gives each message a time of its own, so that a reader can resume behind any of them.
+
+    Messages can share a stamp: the parts of a long line, all that Podman read at once, and on Podman 4 all
+    those of one second. They are told apart by a nanosecond each. To count them the same way again,
+    resuming begins a little early.
+    """
     query: Json = {
         "stdout": True,
         "stderr": True,
@@ -31,18 +33,27 @@ async def read_logs(
         "follow": follow and container.running,
         "tail": "all" if tail is None else tail,
     }
-    if now_ns > 0:
-        query["since"] = f"{now_ns // _SECOND_NS}.{now_ns % _SECOND_NS:09}"
+    if after_ns > _RECOUNT_NS:
+        query["since"] = "{}.{:09}".format(*divmod(after_ns - _RECOUNT_NS, _SECOND_NS))
+    now_ns = 0
     async with api.open("GET", route("containers", container.id, "logs"), query) as response:
         async for stream, message in (_lines if container.tty else _frames)(response.content):
             if stream not in (STDOUT, STDERR):
                 raise Refused(response.status, message.decode(errors="replace"))
+            now_ns += 1
             if stamp := _STAMP.match(message):
-                stamp_ns = time_ns(stamp[1].decode())
-                now_ns = stamp_ns if stamp["fraction"] else max(stamp_ns, now_ns) + 1
+                now_ns = max(now_ns, _time_of(stamp, after_ns))
                 message = message[stamp.end() :]
             if message and now_ns > after_ns:
                 yield Output(now_ns, stream, message)
+
+
+def _time_of(stamp: re.Match[bytes], after_ns: int) -> int:
+    stamp_ns = time_ns(stamp[1].decode())
+    if stamp["fraction"] or after_ns % _SECOND_NS < _RECOUNT_NS:
+        return stamp_ns
+    # `after_ns` was read from a clock and not counted by us. The engine has already left out what is older.
+    return max(stamp_ns, after_ns + 1)
 
 
 async def _frames(content: aiohttp.StreamReader) -> AsyncIterator[tuple[int, bytes]]:

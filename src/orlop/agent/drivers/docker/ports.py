@@ -25,26 +25,23 @@ def bindings(asked: tuple[Port, ...]) -> dict[str, list[Json]]:
     result: dict[str, list[Json]] = {}
     for port in asked:
         number = f"{port.published}-{port.published_end}" if port.published_end else str(port.published or "")
-        result.setdefault(key(port), []).append({"HostIp": port.host_ip, "HostPort": number})
+        binding = {"HostIp": port.host_ip, "HostPort": number}
+        # Docker 28 gives equal requests the same port, and then finds it taken. One binding serves both.
+        if binding not in result.setdefault(key(port), []):
+            result[key(port)].append(binding)
     return result
 
 
 def endpoints(asked: tuple[Port, ...], made: dict[str, list[Json] | None]) -> tuple[Endpoint, ...]:
     """Pairs requests with bindings, which the engine lists by target and in no useful order."""
-    found: dict[int, Endpoint] = {}
-    # The choosiest go first, so that one that would take any binding cannot take theirs.
-    order = sorted(enumerate(asked), key=lambda entry: (not entry[1].published, entry[1].published_end))
-    for index, port in order:
-        host_ip = "" if port.host_ip in _EVERY_ADDRESS else port.host_ip
-        fitting = [
-            Endpoint(port.target, port.protocol, int(binding["HostPort"]), host_ip)
-            # Docker may choose another number for IPv6 than for IPv4.
-            for binding in sorted(made.get(key(port)) or (), key=lambda binding: ":" in binding["HostIp"])
-            if _fits(port, binding)
-        ]
-        if fitting:
-            found[index] = next((each for each in fitting if each not in found.values()), fitting[0])
-    return tuple(found[index] for index in sorted(found))
+    found = []
+    for port in asked:
+        fitting = [binding for binding in made.get(key(port)) or () if _fits(port, binding)]
+        # Any that fits leads to the target. Docker may choose another number for IPv6 than for IPv4.
+        if binding := min(fitting, key=lambda each: (":" in each["HostIp"], each["HostPort"]), default=None):
+            host_ip = "" if port.host_ip in _EVERY_ADDRESS else port.host_ip
+            found.append(Endpoint(port.target, port.protocol, int(binding["HostPort"]), host_ip))
+    return tuple(found)
 
 
 def key(port: Port) -> str:
@@ -52,9 +49,13 @@ def key(port: Port) -> str:
 
 
 def _request(port: Port, bind_address: str) -> Port:
+    try:
+        address = ipaddress.ip_address(port.host_ip) if port.host_ip else None
+    except ValueError as error:  # Docker 20.10 would take it to mean every address.
+        raise CouldNotStart(f"the `host_ip` {port.host_ip!r} is not an IP address") from error
     if port.fixed or port.published_end:
         return port
-    keeps_address = port.host_ip and (not port.balanced or _is_loopback(port.host_ip))
+    keeps_address = address and (not port.balanced or address.is_loopback)
     return replace(port, published=0, host_ip=port.host_ip if keeps_address else bind_address)
 
 
@@ -85,10 +86,3 @@ async def _choose_from_ranges(api: Api, asked: tuple[Port, ...]) -> tuple[Port, 
 
 def _canonical(address: str) -> str:
     return "" if address in _EVERY_ADDRESS else str(ipaddress.ip_address(address))
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return False

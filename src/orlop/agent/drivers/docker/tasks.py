@@ -10,7 +10,7 @@ from orlop.agent.drivers.docker import config, marks, mounts, ports
 from orlop.agent.drivers.docker.api import CALL_TIMEOUT_S, Api, Refused, route
 from orlop.agent.drivers.docker.concurrency import InTurn
 from orlop.agent.drivers.docker.container import Container
-from orlop.agent.drivers.docker.failures import could_not, is_taken_port
+from orlop.agent.drivers.docker.failures import could_not_start, is_taken_port
 from orlop.agent.drivers.docker.files import Files
 from orlop.agent.drivers.docker.images import Images
 from orlop.agent.drivers.docker.networks import Attachment, Networks, own_names
@@ -29,7 +29,6 @@ class Tasks:
         self._networks = networks
         self._volumes = volumes
         self._files = Files(api, volumes, site.owner)
-        self._dialect = config.Dialect(api.version, api.podman, api.info.get("NCPU", 0))
         self._turns = InTurn()
         # An entry outlives a container that was removed behind our back, to tell it from an unknown task.
         self._container_ids: dict[str, str] = {}
@@ -59,8 +58,9 @@ class Tasks:
 
     async def prepare(self, launch: Launch) -> None:
         await self._check(launch)
-        is_restart = launch.task_id in self._container_ids
-        await self._images.get(launch, refresh=launch.spec.pull == "always" and not is_restart)
+        # A restart needs no image, and so no registry. If it does need a new container, `start` gets one.
+        if launch.task_id not in self._container_ids:
+            await self._images.get(launch, refresh=launch.spec.pull == "always")
 
     async def start(self, launch: Launch) -> Started:
         return await self._turns.run(launch.task_id, lambda: self._start(launch))
@@ -101,7 +101,7 @@ class Tasks:
                 return await self._start_once(launch, old, attachments)
             except Refused as error:
                 if not pauses_s or not await self._lost_a_race(launch, attachments, error):
-                    raise could_not("start the container", error.reason) from error
+                    raise could_not_start(launch.spec.ports, error.reason) from error
                 if self._api.podman and is_taken_port(error.reason):
                     launch = replace(launch, fresh=True)  # Its containers keep their first ports for life.
             await asyncio.sleep(pauses_s.pop(0))
@@ -131,16 +131,17 @@ class Tasks:
         self, launch: Launch, attachments: list[Attachment], peers: dict[str, Peer]
     ) -> Started:
         parts = await self._gather(launch, attachments, peers)
+        dialect = config.Dialect(self._api.version, self._api.podman, self._api.info.get("NCPU", 0))
         created = await self._api.call(
             "POST",
             "containers/create",
-            config.creation(self._site.owner, launch, parts, self._dialect),
+            config.creation(self._site.owner, launch, parts, dialect),
             name=marks.container_name(self._site.owner, launch),
             platform=launch.spec.platform,
         )
         container_id = self._container_ids[launch.task_id] = created["Id"]
         try:
-            if not self._dialect.has_several_networks:
+            if not dialect.has_several_networks:
                 for attachment in attachments[1:]:
                     await self._networks.connect(container_id, attachment)
             return await self._run(container_id, tuple(created.get("Warnings") or ()))

@@ -51,21 +51,27 @@ class Watcher:
                 del self._hints[container_id]
 
     async def _follow(self) -> None:
+        with suppress(Unavailable):
+            await self._read_events()
+        while True:
+            await asyncio.sleep(RECONNECT_S)
+            with suppress(Unavailable):
+                await self._api.greet()  # It may have been upgraded, and refuse the version that we used.
+                await self._read_events()
+
+    async def _read_events(self) -> None:
         filters = {"type": ["container"]}
         if not self._api.podman:  # Its versions differ on the names of events, and on which have labels.
             filters |= {"label": [self._label], "event": ["die", "destroy"]}
-        while True:
-            with suppress(Unavailable):
-                async with self._api.open("GET", "events", {"filters": filters}) as response:
-                    await self._list()
-                    unfinished = b""
-                    # Not readline, which has a limit that a container's labels can exceed.
-                    async for chunk in response.content.iter_any():
-                        *lines, unfinished = (unfinished + chunk).split(b"\n")
-                        for event in map(json.loads, filter(None, lines)):
-                            if event.get("Action") in _ENDINGS:
-                                self._wake(event["Actor"]["ID"])
-            await asyncio.sleep(RECONNECT_S)
+        async with self._api.open("GET", "events", {"filters": filters}) as response:
+            await self._list()
+            unfinished = b""
+            # Not readline, which has a limit that a container's labels can exceed.
+            async for chunk in response.content.iter_any():
+                *lines, unfinished = (unfinished + chunk).split(b"\n")
+                for event in map(json.loads, filter(None, lines)):
+                    if event.get("Action") in _ENDINGS:
+                        self._wake(event["Actor"]["ID"])
 
     async def _list_on_a_timer(self) -> None:
         while True:
