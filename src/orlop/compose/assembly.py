@@ -15,9 +15,8 @@ from orlop.compose.tree import Map, weigh
 from orlop.model.errors import Invalid
 from orlop.model.limits import MAX_NESTING, MAX_SERVICES
 
-_DOCUMENT_COST = (
-    100  # In YAML nodes, so that small files that include each other twice over meet the limit soon.
-)
+# In YAML nodes, so that small files that include each other twice over meet the limit soon.
+_DOCUMENT_COST = 100
 
 
 @dataclass(frozen=True)
@@ -171,23 +170,24 @@ class Assembly:
             for document in source.documents:
                 entries = interpolate_node(document, Place(source.name), self._variables, self._report).value
                 if "services" in entries and isinstance(entries["services"].value, dict):
-                    reader = self._reader(source.path.parent)
-                    services.update(
-                        {name: _Unread(node, reader) for name, node in entries["services"].value.items()}
-                    )
+                    for name, node in entries["services"].value.items():
+                        services[name] = _Unread(node, self._reader(source.path.parent))
         return self._bases[file]
 
     def _fill_in(self, model: Map) -> None:
         """Adds what depends on this project's own folder and variables, before another includes it."""
         for service in filter(None, model.map("services").values()):
             service.map("build").setdefault("context", str(self._directory))
-            for pairs in (service.map("environment"), service.map("build", "args")):
-                for name in [
-                    name for name, value in pairs.items() if value is None and name in self._variables
-                ]:
-                    self._report.grow(pairs.at(name), 0, len(self._variables[name]))
-                    with self._report.catching(pairs.at(name)):
-                        pairs[name] = files.valid_text(self._variables[name])
+            self._pass_through(service.map("environment"))
+            self._pass_through(service.map("build", "args"))
         for definition in filter(None, (*model.map("secrets").values(), *model.map("configs").values())):
             if definition.get("environment") in self._variables:
                 definition["_value"] = self._variables[definition["environment"]]
+
+    def _pass_through(self, pairs: Map) -> None:
+        """A name with no value takes that of the variable."""
+        for name, value in pairs.items():
+            if value is None and name in self._variables:
+                self._report.grow(pairs.at(name), 0, len(self._variables[name]))
+                with self._report.catching(pairs.at(name)):
+                    pairs[name] = files.valid_text(self._variables[name])

@@ -15,6 +15,7 @@ from orlop.compose.files import STDIN, shown
 from orlop.compose.interpolation import interpolate_node
 from orlop.compose.problems import Place, Problem, Report, quote
 from orlop.compose.scalars import as_text
+from orlop.compose.syntax import Node
 from orlop.compose.tree import Map
 
 _FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
@@ -39,7 +40,7 @@ class Project:
         return self._shown(as_yaml=False)
 
     def to_yaml(self) -> str:
-        """A Compose file that needs no other, and keeps all `x-` keys."""
+        """One Compose file that loads as this project, with all its `x-` keys."""
         return syntax.dump(self._shown(as_yaml=True))
 
     def _shown(self, as_yaml: bool) -> dict[str, Any]:
@@ -189,16 +190,17 @@ def _project_name(
             hint = "Use lower-case letters, digits, - and _, and start with a letter or digit."
             report.error(Place(), f"{quote(given)} is not a valid name for an app", hint)
         return given
-    name = ""
+    name, at = folder.name, Place()
     for source in sources:
         for document in source.documents:
-            if (node := document.value.get("name")) and node.value and isinstance(node.value, str):
-                # Its problems are reported when the whole file is read.
-                name = _normalised(interpolate_node(node, Place(), variables, Report()).value)
-    name = name or _normalised(folder.name)
-    if not name:
-        report.error(Place(), f"the folder {quote(folder)} gives the app no name", "Name it with -p.")
-    return name
+            node = document.value.get("name", Node(None, 0))
+            # Its own problems are reported when the whole file is read.
+            written = interpolate_node(node, Place(), variables, Report()).value
+            if written and isinstance(written, str):
+                name, at = written, Place(source.name, node.line, "name")
+    if not _normalised(name):
+        report.error(at, f"{quote(name)} has no a-z or 0-9 to name the app with", "Name it with -p.")
+    return _normalised(name)
 
 
 def _normalised(name: str) -> str:

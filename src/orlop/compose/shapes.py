@@ -204,6 +204,8 @@ class Record(Shape):
         return result
 
     def _advice(self, key: str) -> str:
+        if "\xa0" in key:
+            return "It has a no-break space, as text from a web page may. Make it a plain one."
         for name, shape in self.fields.items():
             if isinstance(shape, Record) and key in shape.fields:
                 return suggest(key, self.fields, f"Does it belong under {quote(name)}?")

@@ -5,6 +5,7 @@ Compose's own rules for scalars and repeated keys, and lets a limit stop the par
 """
 
 import base64
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -108,12 +109,19 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, report: Rep
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line + 1 != line:
         message += f" {error.context} that starts on line {error.context_mark.line + 1}"
-    source = "".join(text.split("\n")[line - 1 : line])
-    if "\t" in source[: len(source) - len(source.lstrip())]:
-        hint = "Indent with spaces, not tabs."
-    else:
-        hint = "Check the indentation, and quote values that hold ': ' or start with a symbol."
-    return report.fatal(Place(file, line), message, hint)
+    return report.fatal(Place(file, line), message, _advice(text.split("\n")[:line]))
+
+
+def _advice(lines: list[str]) -> str:
+    """The likely cause of a syntax error in the last of these lines."""
+    if re.match(r" *\t", lines[-1]):
+        return "Indent with spaces, not tabs."
+    if lines[-1].startswith("```"):
+        return "Remove the Markdown fence."
+    for number, line in enumerate(lines, 1):
+        if re.search(r"(?:^ *|[:-])\xa0", line):
+            return f"Line {number} has a no-break space, as text from a web page may. Make it a plain one."
+    return "Check the indentation, and quote values that hold ': ' or start with a symbol."
 
 
 class _Builder:
