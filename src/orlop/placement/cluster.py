@@ -8,23 +8,19 @@ import numpy as np
 from orlop.model.errors import Invalid, NotFound
 from orlop.placement import devices as gpus
 from orlop.placement import room, rules, values
-from orlop.placement.contest import Record
 from orlop.placement.decision import Decision
 from orlop.placement.eviction import Eviction, Occupant, evict_for
 from orlop.placement.explanation import Explanation
 from orlop.placement.ledger import Ledger
 from orlop.placement.mix import Mix
 from orlop.placement.node import READY, Node
-from orlop.placement.pack import Packer
-from orlop.placement.rankings import Spread
+from orlop.placement.packer import Packer
 from orlop.placement.refusal import Refusal
 from orlop.placement.request import Request
-from orlop.placement.result import Placement, Round
+from orlop.placement.result import Placement
 from orlop.placement.table import NodeTable
 from orlop.placement.values import GPU, Devices
 from orlop.placement.victims import victims
-
-_SCANNING = ("fewest-tasks", "most-tasks")
 
 
 class Cluster:
@@ -35,7 +31,6 @@ class Cluster:
         self._ledger = Ledger()
         self._mix = Mix()
         self._packer = Packer(self._table, self._ledger, self._mix)
-        self._scan_from = 0
         nodes = list(nodes)
         self._table.grow(len(nodes))
         for node in nodes:
@@ -61,17 +56,15 @@ class Cluster:
 
     def choose(self, request: Request) -> Placement:
         """Decides where the replicas would go, and changes nothing."""
-        return Decision(self._table, self._ledger, self._packer, request, self._scan_from).make()
+        return Decision(self._table, self._ledger, self._packer, request).make()
 
     def place(self, request: Request) -> Placement:
         """Chooses, and counts the replicas that fit."""
-        decision = Decision(self._table, self._ledger, self._packer, request, self._scan_from)
+        decision = Decision(self._table, self._ledger, self._packer, request)
         placement = decision.make()
         if decision.rows:
             self._ledger.add(request, decision.rows, decision.devices, False)
-            self._mix.count(request, len(decision.rows))
-            if request.strategy in _SCANNING and not request.target:
-                self._scan_from = decision.rows[-1] + 1
+            self._mix.add(request, len(decision.rows))
         return placement
 
     def add(
@@ -91,7 +84,7 @@ class Cluster:
         known = self._table.rows
         if rows := [known[name] if name in known else self._claim(name) for name in nodes]:
             self._ledger.add(request, rows, held, leaving)
-            self._mix.count(request, len(rows))
+            self._mix.add(request, len(rows))
 
     def remove(
         self,
@@ -108,7 +101,7 @@ class Cluster:
         if (row := self._ledger.lacking(request, rows, held, leaving)) is not None:
             raise Invalid(f"node {nodes[rows.index(row)]!r} holds no such replica of {request.name!r}")
         self._ledger.remove(request, rows, held, leaving)
-        self._mix.count(request, -len(rows))
+        self._mix.remove(request, len(rows))
         self._release(rows)
 
     def eligible(self, request: Request) -> list[str]:
@@ -146,7 +139,7 @@ class Cluster:
             [table.names[row] for row in taken],
             [gpus.pick(ledger.devices.free[row], gpu) if gpu else () for row in taken],
             unplaced,
-            [Round(Record(0, [None, None] * len(taken)), Spread.why, "one replica on each node")],
+            lambda: ["one replica on each node"] * len(taken),
             lambda: explanation,
         )
 

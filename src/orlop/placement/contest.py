@@ -13,7 +13,7 @@ there are replicas.
 from collections.abc import Callable, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ from orlop.placement.values import Ints
 
 Heap = list[Any]  # Of branches or, innermost, of entries.
 Advance = Callable[[Entry], Entry]
+
+_BEYOND_ANY_KEY = 2**62
 
 
 class Record:
@@ -43,36 +45,83 @@ class Record:
         return self.trail[self.depth :: 2 * self.depth + 2]
 
 
-def shortlist(rows: Ints, keys: Keys, levels: Sequence[Level], tallies: Sequence[Ints], count: int) -> Ints:
+class Field(NamedTuple):
+    """The nodes in a contest."""
+
+    rows: Ints  # In order.
+    keys: Keys  # For each of `rows`.
+    names: NDArray[np.object_]  # Of every row.
+    levels: Sequence[Level]
+    tallies: Sequence[Ints]  # For each level, the replicas in each domain.
+
+
+def pick_many(field: Field, count: int, capacity: Callable[[Ints], Ints], advance: Advance) -> Record:
+    """Picks until there are `count` winners or no node is left.
+
+    `capacity` tells how often each of some rows may win, and `advance` gives a winner's next entry.
+    """
+    short = _shortlist(field, count)
+    rows = field.rows[short]
+    columns = field.keys[0][short], field.keys[1][short], rows, capacity(rows), field.names[rows]
+    entries = list(zip(*(column.tolist() for column in columns), strict=True))
+    return _run(_build(entries, rows, field.levels, field.tallies), len(field.levels), count, advance)
+
+
+def pick_one(field: Field) -> Record:
+    """The commonest case needs no heaps, only the best two."""
+    rows, (first, second), names, levels, tallies = field
+    columns = [tally[level.codes[rows]] for level, tally in zip(levels, tallies, strict=True)]
+    # Ties go to the first position anyway, so a ranking may give the rows for want of a second key.
+    ranks: list[Any] = [None, None]
+    for place, at in enumerate(_best_two([*columns, first] if second is rows else [*columns, first, second])):
+        row = rows.item(at)
+        ranks[place] = first.item(at), second.item(at), row, 1, names[row]
+        for depth in reversed(range(len(levels))):
+            domain = levels[depth].names[levels[depth].codes[row]]
+            ranks[place] = columns[depth].item(at), ranks[place], None, domain
+    trail = ranks[:1]
+    for _ in levels:
+        trail.append(trail[-1][1])
+    return Record(len(levels), [*trail, *[None] * len(levels), ranks[1]])
+
+
+def _shortlist(field: Field, count: int) -> Ints:
     """The positions in `rows` that could win or come second, best first within each innermost domain."""
+    rows, keys, _, levels, tallies = field
     if not levels:
         return _best(keys, count + 1)
     inner = levels[-1].codes[rows]
     order = _order([inner, *keys])
     sizes = np.bincount(inner)
     starts = sizes.cumsum() - sizes
-    domains = sizes.nonzero()[0]
-    sizes, starts = sizes[domains], starts[domains]
-    outer = levels[0].codes[rows[order[starts]]]
-    # No replica goes to an outermost domain that holds more than `brim`, which bounds how many each takes.
-    brim = _brim(tallies[0][: outer.max() + 1], np.bincount(outer, sizes).astype(np.int64), count)
-    kept = np.minimum(sizes, np.maximum(brim - tallies[0][outer], 0) + 1)
+    starts, sizes = starts[sizes > 0], sizes[sizes > 0]
+    members = rows[order[starts]]  # One row of each innermost domain tells which domains hold it.
+    parents, quotas = np.zeros(len(members), np.int64), np.array([count])
+    for level, tally in zip(levels, tallies, strict=True):
+        codes = level.codes[members]
+        nodes = np.bincount(codes, sizes).astype(np.int64)
+        parent_of = np.zeros(len(nodes), np.int64)
+        parent_of[codes] = parents
+        parents, quotas = codes, _quotas(quotas, parent_of, tally[: len(nodes)], nodes)
+    kept = np.minimum(sizes, quotas[parents] + 1)
     positions: Ints = np.arange(kept.sum()) + np.repeat(starts - (kept.cumsum() - kept), kept)
     return order[positions]
 
 
-def _brim(tallies: Ints, nodes: Ints, count: int) -> int:
-    """The level that domains would be filled to by `count` replicas, if each node took only one."""
-    low, high = 0, int(tallies.max() - tallies.min()) + count
-    if nodes.sum() > count:
-        above = tallies - tallies.min()
-        while low < high:
-            middle = (low + high) // 2
-            if np.minimum(np.maximum(middle - above, 0), nodes).sum() >= count:
-                high = middle
-            else:
-                low = middle + 1
-    return int(tallies.min()) + high
+def _quotas(of_parents: Ints, parent_of: Ints, tallies: Ints, nodes: Ints) -> Ints:
+    """The most replicas that each domain can be given, from the same for their parents.
+
+    Pour a parent's quota into its domains, emptiest first, as if each node took only one. They fill to some
+    brim, found here by bisection. Nodes that take more can only lower it.
+    """
+    above = tallies - tallies.min()
+    short = np.zeros(len(of_parents), np.int64)  # The highest level known to hold less than the quota.
+    for power in reversed(range(int(above.max() + of_parents.max()).bit_length())):
+        level = short + 2**power
+        poured = np.minimum(np.maximum(level[parent_of] - above, 0), nodes)
+        short = np.where(np.bincount(parent_of, poured, len(short)) < of_parents, level, short)
+    quotas: Ints = np.minimum(np.maximum(short[parent_of] + 1 - above, 0), of_parents[parent_of])
+    return quotas
 
 
 def _best(keys: Keys, count: int) -> Ints:
@@ -95,8 +144,8 @@ def _order(columns: Sequence[NDArray[Any]]) -> Ints:
     return np.lexsort(keys) if keys else np.arange(len(columns[0]))
 
 
-def build(entries: list[Entry], rows: Ints, levels: Sequence[Level], tallies: Sequence[Ints]) -> Heap:
-    """The heap of heaps, from entries in the order that `shortlist` gives."""
+def _build(entries: list[Entry], rows: Ints, levels: Sequence[Level], tallies: Sequence[Ints]) -> Heap:
+    """The heap of heaps, from entries in the order that `_shortlist` gives."""
     if not levels:
         return entries  # A sorted list is a heap.
     inner = levels[-1].codes[rows]
@@ -115,8 +164,7 @@ def build(entries: list[Entry], rows: Ints, levels: Sequence[Level], tallies: Se
     return heaps[0][1]
 
 
-def run(top: Heap, depth: int, count: int, advance: Advance) -> Record:
-    """Picks until there are `count` winners or no node is left. `advance` gives a winner's next entry."""
+def _run(top: Heap, depth: int, count: int, advance: Advance) -> Record:
     trail: list[Any] = []
     note = trail.append
 
@@ -149,21 +197,21 @@ def run(top: Heap, depth: int, count: int, advance: Advance) -> Record:
     return Record(depth, trail)
 
 
-def best_two(columns: Sequence[NDArray[Any]]) -> list[int]:
+def _best_two(columns: Sequence[NDArray[Any]]) -> list[int]:
     """The positions of the lowest and the next lowest by several columns, without sorting."""
     column, *rest = columns
     if len(column) == 1:
         return [0]
     best = int(column.argmin())
-    tied = (column == column[best]).nonzero()[0]
-    if len(tied) > 1:
-        if not rest:
-            return [best, int(tied[1])]
-        return [int(tied[position]) for position in best_two([later[tied] for later in rest])]
-    # The winner stands alone, so the runner-up is the best of those on the next value.
     others = column.copy()
-    others[best] = np.inf if column.dtype.kind == "f" else np.iinfo(column.dtype).max
+    others[best] = _BEYOND_ANY_KEY
     second = int(others.argmin())
-    if rest and len(tied := (others == others[second]).nonzero()[0]) > 1:
-        second = int(tied[best_two([later[tied] for later in rest])[0]])
-    return [best, second]
+    if not rest:
+        return [best, second]
+    tied = (column == column[second]).nonzero()[0]
+    if len(tied) == 1:
+        return [best, second]
+    if len(tied) == len(column):
+        return _best_two(rest)
+    found = [tied.item(position) for position in _best_two([later[tied] for later in rest])]
+    return found if column[best] == column[second] else [best, found[0]]

@@ -1,8 +1,8 @@
 """The least-cost set of occupants that clears enough from one node.
 
 This is a covering knapsack, so it is hard in general. Nodes hold few kinds of occupant, though, and branch
-and bound over how many of each kind to take settles most at once. If it has not finished within a fixed
-number of steps, the best set so far stands.
+and bound over how many of each kind to take settles most at once. A greedy set stands in if the
+search runs out of steps.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,6 @@ from orlop.placement.values import Devices
 
 Price = tuple[float, int]  # The cost, then the number of occupants.
 
-_MAX_STEPS = 5_000
 _DIGITS = 9  # Costs are compared rounded, so that the order of a sum cannot decide.
 
 
@@ -38,18 +37,17 @@ class Cover:
         self, needs: list[int], items: list[Item], spare: list[int], gpu: int, free: Sequence[int]
     ) -> None:
         self._start, self._gpu, self._items = _State(needs, free, spare), gpu, items
+        self.steps = 0
         self._members: dict[Item, list[int]] = {}
         for index, item in enumerate(items):
             if item.devices or any(item.gains):
                 self._members.setdefault(item, []).append(index)
 
-    def bound(self) -> Price:
-        """No set is cheaper."""
-        return self._bound(self._start, list(self._members))
-
-    def solve(self, ceiling: Price | None) -> tuple[Price, list[int]] | None:
+    def solve(self, ceiling: Price | None, max_steps: int) -> tuple[Price, list[int]] | None:
         """The price and the positions of the best set that costs no more than `ceiling`."""
         kinds = sorted(self._members, key=self._dearness)
+        if ceiling and self._bound(self._start, kinds) > ceiling:
+            return None
         best = self._greedy(kinds)
         if best is None and not self._start.spare:
             return None
@@ -57,17 +55,18 @@ class Cover:
             ceiling = self._price(best)
         else:
             best = None
-        best = self._search(kinds, best, ceiling)
+        best = self._search(kinds, best, ceiling, max_steps)
         if best is None:
             return None
         best = self._trimmed(best)
         return self._price(best), best
 
-    def _search(self, kinds: list[Item], best: list[int] | None, ceiling: Price | None) -> list[int] | None:
+    def _search(
+        self, kinds: list[Item], best: list[int] | None, ceiling: Price | None, max_steps: int
+    ) -> list[int] | None:
         stack: list[tuple[int, _State, list[int]]] = [(0, self._start, [])]
-        for _ in range(_MAX_STEPS):
-            if not stack:
-                break
+        while stack and self.steps < max_steps:
+            self.steps += 1
             depth, state, chosen = stack.pop()
             cost, count = self._price(chosen)
             more_cost, more = self._bound(state, kinds[depth:])

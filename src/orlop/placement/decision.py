@@ -1,20 +1,21 @@
 """One decision: where the replicas of one request go."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from orlop.placement import contest, devices, room, rules
-from orlop.placement.domains import Level, domains_for, replicas_by_domain
+from orlop.placement.domains import domains_for, replicas_by_domain
 from orlop.placement.explanation import Explanation
-from orlop.placement.ledger import NOWHERE, Ledger
-from orlop.placement.pack import Packer
-from orlop.placement.rankings import ByLoad, ByTasks, Entry, Keys, Ranking, Spread
+from orlop.placement.ledger import Ledger
+from orlop.placement.packer import Packer
+from orlop.placement.rankings import ByLoad, ByTasks, Entry, Ranking, Spread
+from orlop.placement.reasons import Round, reasons
 from orlop.placement.refusal import Refusal
 from orlop.placement.request import Request
-from orlop.placement.result import Placement, Round
+from orlop.placement.result import Placement
 from orlop.placement.table import NodeTable
 from orlop.placement.values import GPU, Devices, Ints, Mask
 
@@ -29,11 +30,8 @@ class Decision:
     entered in the ledger for the time being and taken out again before `make` returns.
     """
 
-    def __init__(
-        self, table: NodeTable, ledger: Ledger, packer: Packer, request: Request, scan_from: int
-    ) -> None:
-        self._table, self._ledger, self._packer = table, ledger, packer
-        self._request, self._scan_from = request, scan_from
+    def __init__(self, table: NodeTable, ledger: Ledger, packer: Packer, request: Request) -> None:
+        self._table, self._ledger, self._packer, self._request = table, ledger, packer, request
         self._domains = domains_for(table, request)
         self._rounds: list[Round] = []
         self._names: list[str] = []
@@ -63,7 +61,9 @@ class Decision:
         finally:
             if self._entered:
                 self._ledger.remove(request, self.rows[: self._entered], self.devices[: self._entered], False)
-        return Placement(self._names, self.devices, request.count - placed, self._rounds, explain)
+        return Placement(
+            self._names, self.devices, request.count - placed, partial(reasons, self._rounds), explain
+        )
 
     def _enter(self) -> None:
         if self._entered < len(self.rows):
@@ -110,56 +110,44 @@ class Decision:
             case "least-loaded":
                 return ByLoad(ledger, request)
             case "fewest-tasks":
-                return ByTasks(ledger, 1, self._scan_from)
+                return ByTasks(ledger, 1, self._scan_start())
             # With no limit to stop them, the two that pack would heap all the excess on one node.
             case "most-tasks" if not waived:
-                return ByTasks(ledger, -1, self._scan_from)
+                return ByTasks(ledger, -1, self._scan_start())
             case "pack" if not waived:
                 return self._packer.ranking(request)
-        return Spread(ledger, ledger.staying.get(request.name, NOWHERE))
+        return Spread(ledger, ledger.own(request.name))
+
+    def _scan_start(self) -> int:
+        """Were it always the first node, that one would win every tie among short-lived requests. Were it
+        the node last chosen, a dry run would change the next decision. So each name has its own start."""
+        request, rows = self._request, self._table.rows
+        return rows.get(request.scan_from, zlib.crc32(request.name.encode(errors="replace")) % len(rows))
 
     def _hold_contest(self, rows: Ints, ranking: Ranking, waived: Collection[str]) -> contest.Record:
         request, levels = self._request, self._domains.levels
         count = min(request.count - len(self.rows), 2**40)
-        keys = ranking.keys(rows)
         tallies: list[Ints] = []
         if levels:
-            own = self._ledger.staying.get(request.name, NOWHERE)
+            own = self._ledger.own(request.name)
             tallies = replicas_by_domain(levels, own, rules.usable(self._table, request))
+        field = contest.Field(rows, ranking.keys(rows), self._table.names, levels, tallies)
         gpu = request.amounts.get(GPU, 0)
         if count == 1:
-            record = self._pick_one(rows, keys, levels, tallies)
-            free = self._ledger.devices.free[record.winners[0][2]]
-            self.devices.append(ranking.take_devices(record.winners[0][2], free, gpu) if gpu else ())
-        else:
-            short = contest.shortlist(rows, keys, levels, tallies, count)
-            rows = rows[short]
-            capacity = room.capacity(self._ledger, request, rows, count + 1, waived)
-            columns = keys[0][short], keys[1][short], rows, capacity, self._table.names[rows]
-            entries = list(zip(*(column.tolist() for column in columns), strict=True))
-            advance = self._with_devices(ranking, gpu, GPU in waived) if gpu else ranking.next
-            record = contest.run(contest.build(entries, rows, levels, tallies), len(levels), count, advance)
+            record = contest.pick_one(field)
+            _, _, row, _, name = record.trail[len(levels)]
+            self.rows.append(row)
+            self._names.append(name)
+            self.devices.append(ranking.take_devices(row, self._ledger.devices.free[row], gpu) if gpu else ())
+            return record
+        capacity = partial(room.capacity, self._ledger, request, most=count, waived=waived)
+        advance = self._with_devices(ranking, gpu, GPU in waived) if gpu else ranking.next
+        record = contest.pick_many(field, count, capacity, advance)
         winners = record.winners
         self.rows += [entry[2] for entry in winners]
         self._names += [entry[4] for entry in winners]
         self.devices += [()] * (len(self.rows) - len(self.devices))
         return record
-
-    def _pick_one(
-        self, rows: Ints, keys: Keys, levels: Sequence[Level], tallies: Sequence[Ints]
-    ) -> contest.Record:
-        """The commonest case needs no heaps, only the best two."""
-        columns = [tally[level.codes[rows]] for level, tally in zip(levels, tallies, strict=True)]
-        ranks: list[Any] = []
-        for position in contest.best_two([*columns, *keys]):
-            row = rows.item(position)
-            rank: Any = (keys[0].item(position), keys[1].item(position), row, 1, self._table.names[row])
-            path = [rank]
-            for level, column in zip(reversed(levels), reversed(columns), strict=True):
-                path.insert(0, (column.item(position), path[0], None, level.names[level.codes[row]]))
-            ranks.append(path)
-        rival = ranks[1][0] if len(ranks) > 1 else None
-        return contest.Record(len(levels), [*ranks[0], *[None] * len(levels), rival])
 
     def _with_devices(self, ranking: Ranking, gpu: int, waived: bool) -> contest.Advance:
         """Picks each winner's devices as it wins, and retires a node whose devices are full."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from orlop.placement import rules
-from orlop.placement.ledger import Counts, as_arrays
 from orlop.placement.node import Node
 from orlop.placement.request import Request
 from orlop.placement.table import NodeTable
@@ -45,12 +44,10 @@ def domains_for(table: NodeTable, request: Request) -> Domains:
     return _NONE
 
 
-def replicas_by_domain(levels: Sequence[Level], own: Counts, usable: Mask) -> list[Ints]:
+def replicas_by_domain(levels: Sequence[Level], own: Ints, usable: Mask) -> list[Ints]:
     """Counted on all usable nodes, full ones too, or a zone with full nodes would look emptier than it is."""
-    if not own:
-        return [np.zeros(len(level.names), np.int64) for level in levels]
-    rows, counts = as_arrays(own)
-    counts *= usable[rows]
+    rows = ((own > 0) & usable).nonzero()[0]
+    counts = own[rows]
     return [np.bincount(level.codes[rows], counts, len(level.names)).astype(np.int64) for level in levels]
 
 

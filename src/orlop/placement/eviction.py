@@ -7,11 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from orlop.placement import devices, room, rules, values
-from orlop.placement.cover import Cover, Item
+from orlop.placement.cover import Cover, Item, Price
 from orlop.placement.ledger import NOWHERE, Ledger
 from orlop.placement.request import Request, addresses_clash
 from orlop.placement.table import NodeTable
-from orlop.placement.values import GPU, Devices
+from orlop.placement.values import GPU, Devices, Ints
+
+# The search is exact unless it uses these up, and then the best set so far stands. Steps, not seconds, so
+# that the answer is the same on every run.
+_MAX_STEPS = 12_000
+_HAIR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -45,29 +50,54 @@ def evict_for(
     allowed = rules.standing(table, request).open
     if (listed := rules.listed_rows(table, request)) is not None:
         allowed = allowed & np.isin(np.arange(len(table)), listed)
-    by_node: dict[str, list[Occupant]] = {}
-    for occupant in occupants:
-        by_node.setdefault(occupant.node, []).append(occupant)
+    occupants = list(occupants)
+    rows = np.array([table.rows.get(occupant.node, -1) for occupant in occupants], np.int64)
+    at = np.flatnonzero(np.append(allowed, False)[rows])
+    at = at[rows[at].argsort(kind="stable")]
+    occupants, rows = [occupants[index] for index in at.tolist()], rows[at]
     target = set(rules.target_rows(table, request.target).tolist()) if request.target else set()
-    candidates = []
-    for row in table.rows_of(by_node).tolist():
-        name = table.names[row]
-        if allowed[row] and (cover := _cover(ledger, request, row, by_node[name])):
-            candidates.append(((name in request.avoid, row not in target, row), cover))
-    # A lower bound lets most nodes go unsearched once a good one is found.
-    best: tuple[tuple[float, int], tuple[bool, bool, int], list[int]] | None = None
-    for bound, rank, cover in sorted((cover.bound(), rank, cover) for rank, cover in candidates):
-        if best and (bound, rank) > best[:2]:
+    best: tuple[Price, tuple[bool, bool, int], list[Occupant], list[int]] | None = None
+    steps = _MAX_STEPS
+    for bound, start, stop in _most_promising(ledger, request, occupants, rows):
+        if best and (bound > best[0][0] or steps <= 0):
             break
-        if found := cover.solve(best[0] if best else None):
-            price, chosen = found
-            if not best or (price, rank) < best[:2]:
-                best = price, rank, chosen
-    if best is None:
-        return None
-    row = best[1][2]
-    present = by_node[table.names[row]]
-    return _eviction(table, ledger, request, row, present, best[2])
+        row, present = rows.item(start), occupants[start:stop]
+        steps -= len(present)
+        if cover := _cover(ledger, request, row, present):
+            found = cover.solve(best[0] if best else None, min(steps, _MAX_STEPS // 4))
+            steps -= cover.steps
+            rank = (table.names[row] in request.avoid, row not in target, row)
+            if found and (not best or (found[0], rank) < best[:2]):
+                best = found[0], rank, present, found[1]
+    return best and _eviction(table, ledger, request, best[1][2], best[2], best[3])
+
+
+def _most_promising(
+    ledger: Ledger, request: Request, occupants: list[Occupant], rows: Ints
+) -> Iterable[tuple[float, int, int]]:
+    """For each node, a cost that no eviction there can beat, and its stretch of `occupants`. Lowest first.
+
+    The bound is the cost of the dearest single resource, if occupants could be evicted in part.
+    """
+    nodes, starts, node_of = np.unique(rows, return_index=True, return_inverse=True)
+    costs, bounds = np.array([occupant.cost for occupant in occupants], float), np.zeros(len(nodes))
+    for name, amount in request.amounts.items():
+        if name == GPU:
+            continue  # An overcommitted device makes the node's total understate what is free.
+        need = np.maximum(1 - ledger.resource(name).free[nodes].astype(float) / amount, 0)
+        gains = np.array([occupant.request.amounts.get(name, 0) for occupant in occupants], float) / amount
+        gains = np.minimum(gains, need[node_of])
+        rates = np.divide(costs, gains, out=np.zeros(len(gains)), where=gains > 0)
+        order = np.lexsort([rates, node_of])
+        gains, rates = gains[order], rates[order]
+        earlier = gains.cumsum() - gains
+        need = need * (1 - _HAIR) - _HAIR  # So that rounding cannot lift the bound above the true cost.
+        taken = np.clip(need[node_of] - (earlier - earlier[starts][node_of]), 0, gains)
+        bounds = np.maximum(bounds, np.bincount(node_of, taken * rates, len(nodes)))
+        bounds[np.bincount(node_of, gains, len(nodes)) < need] = np.inf
+    stops = np.append(starts[1:], len(rows))
+    order = bounds.argsort(kind="stable")[: np.count_nonzero(bounds < np.inf)]
+    return zip(bounds[order].tolist(), starts[order].tolist(), stops[order].tolist(), strict=True)
 
 
 def _eviction(

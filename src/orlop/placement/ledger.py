@@ -16,7 +16,9 @@ Counts = Mapping[int, int]  # By row, leaving out zeros, so that a name costs on
 
 NOWHERE: Counts = {}
 _SAFE = 2**62  # Two amounts under this add up within 64 bits.
-_FEW_ROWS = 8  # Up to here a loop beats the fixed cost of array operations.
+FEW_ROWS = 8  # Up to here a loop beats the fixed cost of array operations.
+_WIDESPREAD = 32  # Rows, past which a name's array is worth keeping rather than making for each decision.
+_MAX_DENSE = 16
 
 
 class Resource:
@@ -61,6 +63,7 @@ class Ledger:
         self.leaving: dict[str, dict[int, int]] = {}
         self.shunned: dict[str, dict[int, int]] = {}  # Replicas whose anti-affinity names this name.
         self.ports: dict[tuple[int, str], dict[int, list[tuple[str, str]]]] = {}  # Each (host_ip, name).
+        self._dense: dict[str, Ints] = {}  # `staying` again, for the last few widespread names asked about.
         self.changed: set[int] = set()  # Rows, for the packer to catch up on and clear.
         self.opened = 0  # No fewer than the times that an empty row has been given a replica.
 
@@ -68,6 +71,7 @@ class Ledger:
         if size == self.size:
             return
         self.size = size
+        self._dense.clear()
         self.tasks = grown(self.tasks, size)
         self.occupants = grown(self.occupants, size)
         self.devices.grow(size)
@@ -77,6 +81,18 @@ class Ledger:
     def resource(self, name: str) -> Resource:
         """For reading. A name that no node offers and no replica holds is zero everywhere."""
         return self.resources.get(name) or Resource(self.size)
+
+    def own(self, name: str) -> Ints:
+        """For reading: a name's staying replicas on every row."""
+        if name in self._dense:
+            return self._dense[name]
+        counts = self.staying.get(name, NOWHERE)
+        dense = gather(counts, None, self.size)
+        if len(counts) > _WIDESPREAD:
+            if len(self._dense) >= _MAX_DENSE:
+                del self._dense[next(iter(self._dense))]
+            self._dense[name] = dense
+        return dense
 
     def replicas(self, name: str, row: int) -> int:
         return self.staying.get(name, NOWHERE).get(row, 0) + self.leaving.get(name, NOWHERE).get(row, 0)
@@ -145,20 +161,24 @@ class Ledger:
         _merge(self.leaving if leaving else self.staying, request.name, counts, sign)
         for name in request.anti_affinity:
             _merge(self.shunned, name, counts, sign)
-        if len(counts) <= _FEW_ROWS:
+        # The arrays that count these replicas.
+        totals = [self.occupants] if leaving else [self.occupants, self.tasks]
+        if request.name not in self.staying:
+            self._dense.pop(request.name, None)
+        elif not leaving and request.name in self._dense:
+            totals.append(self._dense[request.name])
+        if len(counts) <= FEW_ROWS:
             for row, count in counts.items():
-                before = self.occupants.item(row)
-                self.opened += not before
-                self.occupants[row] = before + sign * count
-                if not leaving:
-                    self.tasks[row] = self.tasks.item(row) + sign * count
+                self.opened += not self.occupants.item(row)
+                for total in totals:
+                    total[row] = total.item(row) + sign * count
                 for name, amount in request.amounts.items():
                     self.resources[name].take(row, sign * count * amount)
             return
-        at, numbers = as_arrays(counts)
+        at, numbers = _as_arrays(counts)
         self.opened += len(counts)
-        self.occupants[at] += sign * numbers
-        self.tasks[at] += 0 if leaving else sign * numbers
+        for total in totals:
+            total[at] += sign * numbers
         for name, amount in request.amounts.items():
             self.resources[name].take_many(at, numbers, sign * amount)
 
@@ -177,7 +197,7 @@ def _merge(tallies: dict[str, dict[int, int]], name: str, counts: Counts, sign: 
         del tallies[name]
 
 
-def as_arrays(counts: Counts) -> tuple[Ints, Ints]:
+def _as_arrays(counts: Counts) -> tuple[Ints, Ints]:
     size = len(counts)
     return np.fromiter(counts, np.int64, size), np.fromiter(counts.values(), np.int64, size)
 
@@ -189,6 +209,6 @@ def gather(counts: Counts, rows: Ints | None, size: int) -> Ints:
     if not counts:
         return np.zeros(size if rows is None else len(rows), np.int64)
     dense = np.zeros(size, np.int64)
-    at, numbers = as_arrays(counts)
+    at, numbers = _as_arrays(counts)
     dense[at] = numbers
     return dense if rows is None else dense[rows]

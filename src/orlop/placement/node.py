@@ -17,16 +17,16 @@ class Node:
     """A machine and what it offers. A resource that it does not name is 0 there."""
 
     name: str
-    resources: Mapping[str, float] = field(default_factory=dict)
-    labels: Mapping[str, str] = field(default_factory=dict)
+    resources: Mapping[str, float] = field(default_factory=dict, hash=False)
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
     _: KW_ONLY
     pool: str = "default"
     state: str = READY  # Any other text takes no new work, and appears in explanations.
     reserved_for: Sequence[str] = ()  # Users. Empty is everyone.
     drivers: Sequence[str] | None = None  # None is any.
     platform: str = ""  # Such as linux/amd64. Empty is unknown, which no request's platform refuses.
-    attributes: Mapping[str, str] = field(default_factory=dict)  # Such as node.role, for constraints.
-    overcommit: Mapping[str, float] = field(default_factory=dict)  # The ratio of each resource to give out.
+    attributes: Mapping[str, str] = field(default_factory=dict, hash=False)  # Such as node.role.
+    overcommit: Mapping[str, float] = field(default_factory=dict, hash=False)  # Ratios, by resource.
 
     # What may be given out, in thousandths: of each resource, and of each GPU.
     limits: Mapping[str, int] = field(init=False, repr=False, compare=False)
@@ -39,8 +39,9 @@ class Node:
         own = vars(self)  # The way past `frozen`, for construction only.
         for key in ("resources", "labels", "attributes", "overcommit"):
             own[key] = values.mapping(key, own[key])
-        for key, value in (*self.labels.items(), *self.attributes.items()):
-            values.text(f"the value of {key}", value)
+        for texts in (own["labels"], own["attributes"]):
+            for key, value in texts.items():
+                texts[key] = str(value) if type(value) in (int, float) else values.text(key, value)
         own["reserved_for"] = values.names("reserved_for", self.reserved_for)
         if self.drivers is not None:
             own["drivers"] = values.names("drivers", self.drivers)

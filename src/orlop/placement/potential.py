@@ -63,11 +63,11 @@ class Potential:
 
     def stranded(self, usable: Any, positions: Sequence[Any]) -> Any:
         """`positions` is what is free of each resource in `steps`, counted in those steps, plus a half."""
-        start = np.int64(usable * (FINE / self._devices) + 0.5) * (FINE + 1)
+        start = _floor(usable * (FINE / self._devices) + 0.5) * (FINE + 1)
         total: Any = 0.0
         for table, position in zip(self._stranding.values(), positions, strict=True):
             # Only a state with no usable GPU can fall off the table, and the first entry is one such.
-            total = total + table.take(start + np.int64(position), mode="clip")
+            total = total + table.take(start + _floor(position), mode="clip")
         return total
 
     def of_whole_devices(self, whole: Any, count: int) -> Any:
@@ -86,6 +86,10 @@ class Potential:
             costs[share:] = self._holes[: UNIT - share] - self._holes[share:UNIT]
             self._share_costs[share] = costs
         return self._share_costs[share]
+
+
+def _floor(value: Any) -> Any:
+    return int(value) if isinstance(value, float) else value.astype(np.int64)
 
 
 def _broken_sets(gpus: Any, weights: Floats, most: int) -> Floats:

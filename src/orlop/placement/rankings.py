@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orlop.placement import devices
-from orlop.placement.ledger import Counts, Ledger, gather
+from orlop.placement.ledger import Ledger
 from orlop.placement.request import Request
 from orlop.placement.values import Devices, Ints
 
@@ -28,10 +28,9 @@ class Ranking(ABC):
     def next(self, entry: Entry) -> Entry:
         """The node's entry once it has won."""
 
-    @staticmethod
     @abstractmethod
-    def why(winner: Entry, rival: Entry) -> str:
-        """What set the two apart. It is called later, so it may read nothing but the entries."""
+    def why(self, winner: Entry, rival: Entry) -> str:
+        """What set the two apart. It is called later, so it must not read the cluster."""
 
     def take_devices(self, row: int, free: Sequence[int], gpu: int) -> Devices:
         """The devices of a replica that has just won this row. Called before `next`."""
@@ -41,19 +40,18 @@ class Ranking(ABC):
 class Spread(Ranking):
     """The fewest replicas of this name, then the fewest tasks. A sign of -1 ranks for removal."""
 
-    def __init__(self, ledger: Ledger, own: Counts, sign: int = 1) -> None:
+    def __init__(self, ledger: Ledger, own: Ints, sign: int = 1) -> None:
         self._ledger, self._own, self._sign = ledger, own, sign
 
     def keys(self, rows: Ints) -> Keys:
-        own, tasks = gather(self._own, rows, self._ledger.size), self._ledger.tasks[rows]
+        own, tasks = self._own[rows], self._ledger.tasks[rows]
         return (own, tasks) if self._sign > 0 else (-own, -tasks)
 
     def next(self, entry: Entry) -> Entry:
         own, tasks, row, room, name = entry
         return own + 1, tasks + 1, row, room - 1, name
 
-    @staticmethod
-    def why(winner: Entry, rival: Entry) -> str:
+    def why(self, winner: Entry, rival: Entry) -> str:
         if winner[0] != rival[0]:
             return f"fewest replicas: {winner[0]} against {rival[0]} on {rival[4]}"
         if winner[1] != rival[1]:
@@ -75,8 +73,7 @@ class ByTasks(Ranking):
         tasks, turn, row, room, name = entry
         return tasks + self._step, turn, row, room - 1, name
 
-    @staticmethod
-    def why(winner: Entry, rival: Entry) -> str:
+    def why(self, winner: Entry, rival: Entry) -> str:
         if winner[0] == rival[0]:
             return f"next in turn: tied with {rival[4]} on tasks ({abs(winner[0])})"
         extreme = "most" if winner[0] < 0 else "fewest"
@@ -110,8 +107,7 @@ class ByLoad(Ranking):
             load = max(load, float(limit - resource.free.item(row) + extra * amount) / max(limit, 1))
         return self._sign * load, self._sign * tasks, row, room - 1, name
 
-    @staticmethod
-    def why(winner: Entry, rival: Entry) -> str:
+    def why(self, winner: Entry, rival: Entry) -> str:
         if winner[0] != rival[0]:
             ours, theirs = percentages(winner[0], rival[0])
             return f"lowest load: {ours} against {theirs} on {rival[4]}"

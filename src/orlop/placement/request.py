@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from operator import is_, itemgetter
 from typing import Any
 
 from orlop.model.constraints import NODE_LABEL, STRATEGIES, parse_constraint
@@ -13,6 +15,8 @@ Port = tuple[str, int, str]
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 _NAME_LISTS = ("spread", "constraints", "pools", "affinity", "anti_affinity", "avoid", "waive")
+_TEXTS = ("target", "user", "driver", "platform", "scan_from")
+_options = itemgetter(*_NAME_LISTS, *_TEXTS, "nodes", "ports", "max_per_node")
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Request:
     """`count` equal replicas. Replicas are counted by `name`, which a service's revisions share."""
 
     name: str
-    resources: Mapping[str, float] = field(default_factory=dict)
+    resources: Mapping[str, float] = field(default_factory=dict, hash=False)
     count: int = 1
     strategy: str = "spread"
     spread: Sequence[str] = ()  # Label keys, outermost first.
@@ -40,6 +44,7 @@ class Request:
     anti_affinity: Sequence[str] = ()  # Names that may share no node with this one, whichever comes first.
     avoid: Sequence[str] = ()  # Nodes that rank last.
     waive: Sequence[str] = ()  # Resources whose limit is waived once no node has room.
+    scan_from: str = ""  # The node where `fewest-tasks` and `most-tasks` start to look, which settles ties.
 
     amounts: Mapping[str, int] = field(init=False, repr=False, compare=False)  # In thousandths, none zero.
 
@@ -49,10 +54,23 @@ class Request:
         own["resources"] = values.mapping("resources", self.resources)
         own["amounts"] = values.thousandths(self.resources)
         own["count"] = values.whole_number("count", self.count)
+        if self.strategy not in STRATEGIES:
+            raise Invalid(f"unknown strategy {self.strategy!r}", f"Use one of {', '.join(STRATEGIES)}.")
+        if (gpu := self.amounts.get(GPU, 0)) > UNIT and gpu % UNIT:
+            raise Invalid(
+                f"gpu {self.resources[GPU]!r} is neither a share of one device nor a number of whole devices"
+            )
+        if not all(map(is_, _options(own), _DEFAULTS)):  # Most requests set none.
+            self._settle_options(own)
+
+    @cached_property
+    def allow_list(self) -> frozenset[str] | None:
+        return None if self.nodes is None else frozenset(self.nodes)
+
+    def _settle_options(self, own: dict[str, Any]) -> None:
         own["max_per_node"] = values.whole_number("max_per_node", self.max_per_node)
-        for key in ("target", "user", "driver", "platform"):
-            if own[key] != "":
-                values.text(key, own[key])
+        for key in _TEXTS:
+            values.text(key, own[key])
         for key in _NAME_LISTS:
             if own[key] != ():
                 own[key] = values.names(key, own[key])
@@ -62,20 +80,13 @@ class Request:
             own["ports"] = tuple(dict.fromkeys(map(_port, values.sequence("ports", self.ports))))
         if self.spread:
             own["spread"] = values.names("spread", [key.removeprefix(NODE_LABEL) for key in self.spread])
-        self._check_meaning()
-
-    def _check_meaning(self) -> None:
-        if self.strategy not in STRATEGIES:
-            raise Invalid(f"unknown strategy {self.strategy!r}", f"Use one of {', '.join(STRATEGIES)}.")
         for constraint in self.constraints:
             parse_constraint(constraint)
-        gpu = self.amounts.get(GPU, 0)
-        if gpu > UNIT and gpu % UNIT:
-            raise Invalid(
-                f"gpu {self.resources[GPU]!r} is neither a share of one device nor a number of whole devices"
-            )
         if self.name in self.affinity:
             raise Invalid(f"{self.name!r} has affinity for itself, so its first replica could go nowhere")
+
+
+_DEFAULTS = _options(vars(Request))
 
 
 def _port(given: Any) -> Port:

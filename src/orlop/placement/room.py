@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orlop.placement import devices
-from orlop.placement.ledger import NOWHERE, Ledger, gather
+from orlop.placement.ledger import FEW_ROWS, Ledger, gather
 from orlop.placement.request import Port, Request, addresses_clash
 from orlop.placement.values import GPU, UNIT, Ints, Mask
 
@@ -92,7 +92,7 @@ def _port_is_free(ledger: Ledger, port: Port, rows: Ints | None) -> Mask:
 
 
 def _replicas(ledger: Ledger, name: str, rows: Ints | None) -> Ints:
-    counts = gather(ledger.staying.get(name, NOWHERE), rows, ledger.size)
-    if name in ledger.leaving:
-        counts += gather(ledger.leaving[name], rows, ledger.size)
-    return counts
+    if rows is not None and len(rows) <= FEW_ROWS:
+        return np.array([ledger.replicas(name, row) for row in rows.tolist()], np.int64)
+    counts: Ints = select(ledger.own(name), rows)
+    return counts + gather(ledger.leaving[name], rows, ledger.size) if name in ledger.leaving else counts

@@ -90,7 +90,7 @@ def passes(request: Request, node: Node) -> bool:
 
 def is_listed(request: Request, node: Node) -> bool:
     """The same as `listed_rows`, for one node."""
-    if request.nodes is not None and node.name not in request.nodes:
+    if request.allow_list is not None and node.name not in request.allow_list:
         return False
     if request.target and not request.target_fallback:
         return request.target in (node.name, node.attribute("node.id"))

@@ -34,7 +34,7 @@ def number(what: str, value: Any) -> int | float:
 
 
 def whole_number(what: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | Integral) or value < 0:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or value < 0:
         raise Invalid(f"{what} must be a whole number, 0 or more, not {value!r}")
     return int(value)
 

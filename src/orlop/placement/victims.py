@@ -1,6 +1,5 @@
 """Which replicas to remove: the ranking of placement, in reverse."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,7 +8,7 @@ from orlop.model.errors import Invalid
 from orlop.model.units import plural
 from orlop.placement import contest, rules, values
 from orlop.placement.domains import domains_for, replicas_by_domain
-from orlop.placement.ledger import NOWHERE, Counts, Ledger, gather
+from orlop.placement.ledger import Ledger
 from orlop.placement.rankings import ByLoad, ByTasks, Ranking, Spread
 from orlop.placement.request import Request
 from orlop.placement.table import NodeTable
@@ -19,26 +18,25 @@ from orlop.placement.values import Ints
 def victims(
     table: NodeTable, ledger: Ledger, request: Request, count: int, among: Mapping[str, int] | None
 ) -> list[str]:
-    own = Counter(ledger.staying.get(request.name, NOWHERE))
-    allowed = dict(own) if among is None else _allowed(table, ledger, request, among)
-    if values.whole_number("count", count) > (most := sum(allowed.values())):
+    own = ledger.own(request.name).copy()
+    allowed = own.copy() if among is None else _allowed(table, ledger, request, among)
+    if values.whole_number("count", count) > (most := int(allowed.sum())):
         raise Invalid(f"cannot remove {plural(count, 'replica')} of {request.name}: there are only {most:,}")
-    rows = np.array(sorted(allowed), np.int64)
     taken: list[int] = []
-    for tier in _tiers(table, request, rows):
+    for tier in _tiers(table, request, np.flatnonzero(allowed)):
         if len(tier) and len(taken) < count:
             more = _take(table, ledger, request, tier, own, allowed, count - len(taken))
-            own -= Counter(more)
+            np.subtract.at(own, more, 1)
             taken += more
     return [table.names[row] for row in taken]
 
 
-def _allowed(table: NodeTable, ledger: Ledger, request: Request, among: Mapping[str, int]) -> Counts:
-    allowed = {}
+def _allowed(table: NodeTable, ledger: Ledger, request: Request, among: Mapping[str, int]) -> Ints:
+    allowed = np.zeros(len(table), np.int64)
     for name, most in among.items():
         values.whole_number(f"the number to take from {name}", most)
-        if name in table.rows and (there := min(most, ledger.replicas(request.name, table.rows[name]))):
-            allowed[table.rows[name]] = there
+        if (row := table.rows.get(name)) is not None:
+            allowed[row] = min(most, ledger.replicas(request.name, row))
     return allowed
 
 
@@ -56,23 +54,19 @@ def _tiers(table: NodeTable, request: Request, rows: Ints) -> list[Ints]:
 
 
 def _take(
-    table: NodeTable, ledger: Ledger, request: Request, rows: Ints, own: Counts, allowed: Counts, count: int
+    table: NodeTable, ledger: Ledger, request: Request, rows: Ints, own: Ints, allowed: Ints, count: int
 ) -> list[int]:
     # Absent nodes lie in no domain, and replicas on unusable ones count towards none.
     usable = rules.usable(table, request)
     levels = domains_for(table, request).levels if usable[rows].all() else ()
     tallies = [-tally for tally in replicas_by_domain(levels, own, usable)]
     ranking = _reversed(ledger, request, own)
-    keys = ranking.keys(rows)
-    short = contest.shortlist(rows, keys, levels, tallies, count)
-    rows = rows[short]
-    columns = keys[0][short], keys[1][short], rows, gather(allowed, rows, ledger.size), table.names[rows]
-    entries = list(zip(*(column.tolist() for column in columns), strict=True))
-    record = contest.run(contest.build(entries, rows, levels, tallies), len(levels), count, ranking.next)
+    field = contest.Field(rows, ranking.keys(rows), table.names, levels, tallies)
+    record = contest.pick_many(field, count, allowed.take, ranking.next)
     return [entry[2] for entry in record.winners]
 
 
-def _reversed(ledger: Ledger, request: Request, own: Counts) -> Ranking:
+def _reversed(ledger: Ledger, request: Request, own: Ints) -> Ranking:
     match request.strategy:
         case "least-loaded":
             return ByLoad(ledger, request, -1, removing=True)

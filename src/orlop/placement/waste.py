@@ -31,7 +31,8 @@ def holes(shares: Ints, weights: Floats) -> Floats:
         onward = expected[np.maximum(free[:, None] - shares, 0)] @ chance[shares]
         ending = _MISFIT * (1 - fitting[free])
         expected[free] = (onward + ending * expected[free]) / (fitting[free] + ending)
-    return np.round(expected - expected[UNIT] * np.arange(UNIT + 1) / UNIT, _DIGITS)
+    expected -= expected[UNIT] * np.arange(UNIT + 1) / UNIT
+    return expected.round(_DIGITS)
 
 
 def stranding(gpu: Floats, other: Floats, weights: Floats) -> Floats:
