@@ -1,1 +1,100 @@
-"""Arguments in, text out."""
+"""Arguments in, text out. A command's module is imported only when that command is run."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from orlop import __version__
+from orlop.model.errors import Invalid, OrlopError
+
+# Each command's module and its line in --help.
+_SECTIONS = {
+    "Apps": {
+        "up": ("deploying", "Deploy a Compose project, and wait until it is healthy"),
+        "plan": ("deploying", "Show what `up` would start, stop and move"),
+        "down": ("lifecycle", "Remove an app, and keep its volumes"),
+        "scale": ("lifecycle", "Set the number of a service's replicas"),
+        "restart": ("lifecycle", "Replace tasks, as in a rolling update"),
+        "stop": ("lifecycle", "Stop services, and keep them on record"),
+        "start": ("lifecycle", "Start services that were stopped"),
+        "rollback": ("lifecycle", "Return a service to an earlier revision"),
+        "config": ("config", "Print the resolved Compose file"),
+    },
+    "Looking": {
+        "ls": ("listing", "List services"),
+        "ps": ("listing", "List tasks"),
+        "inspect": ("listing", "Show a service's spec, revisions and tasks"),
+        "why": ("listing", "Explain a service, task or node"),
+        "logs": ("following", "Print tasks' output"),
+        "events": ("following", "Print what has happened"),
+    },
+    "Single tasks": {
+        "run": ("running", "Run one task, from a service or an image"),
+        "wait": ("running", "Wait for a task or job, and pass on its exit code"),
+        "exec": ("executing", "Run a command inside a task"),
+    },
+    "The cluster": {
+        "local": ("local", "A cluster on this machine"),
+        "server": ("daemons", "Run a server"),
+        "agent": ("daemons", "Run an agent, which makes this machine a node"),
+        "systemd": ("systemd", "Print a systemd unit for a server or an agent"),
+        "node": ("nodes", "List and manage nodes"),
+        "pool": ("pools", "List and manage pools"),
+        "volume": ("volumes", "List, move and give up data"),
+    },
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
+_PROJECT_FLAGS = ("-f", "--file", "-p", "--project-name", "--profile", "--env-file", "--project-directory")
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        commands = vars(import_module(f"orlop.cli.{_MODULES[cmd_name]}")).values()
+        return next(item for item in commands if isinstance(item, click.Command) and item.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(9), line) for name, (_, line) in section.items()])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`docker compose -p shop ps` has these flags before the command, so they are taken there too."""
+        moved = []
+        while args and args[0].partition("=")[0] in _PROJECT_FLAGS:
+            count = 1 if "=" in args[0] else 2
+            moved += ["--file" if args[0] == "-f" else args[0], *args[1:count]]
+            args = args[count:]
+        return super().parse_args(ctx, args[:1] + moved + args[1:])
+
+
+@click.group(
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__, prog_name="orlop")
+def orlop() -> None:
+    """Orlop runs your Compose files across your machines.
+
+    ORLOP_SERVER and ORLOP_TOKEN select a cluster. With neither, commands use the one on this machine, whose
+    state is in ORLOP_HOME (~/.orlop).
+    """
+
+
+def main() -> None:
+    try:
+        orlop(prog_name="orlop")
+    except OrlopError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(2 if isinstance(error, Invalid) else 1)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        click.echo(f"error: {where}{error.strerror or error}", err=True)
+        # What could not be written would otherwise fail again, with a traceback, as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

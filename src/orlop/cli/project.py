@@ -58,7 +58,7 @@ def project_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return decorated
 
 
-def load(options: ProjectOptions, services: Sequence[str] = ()) -> "Project":
+def load(options: ProjectOptions, services: Sequence[str] = (), *, quiet: bool = False) -> "Project":
     """Loads the project and prints its warnings. Naming `services` activates their profiles."""
     from orlop.compose import load_project
 
@@ -70,7 +70,7 @@ def load(options: ProjectOptions, services: Sequence[str] = ()) -> "Project":
         profiles=options.profiles,
         services=services,
     )
-    print_warnings(project.warnings)
+    print_warnings(() if quiet else project.warnings)
     return project
 
 

@@ -1,1 +1,74 @@
-"""The HTTP API as Python."""
+"""The HTTP API as Python. It is synchronous, and safe to share between threads.
+
+client = Client()  # ORLOP_SERVER and ORLOP_TOKEN, or else the cluster on this machine.
+client.scale("shop", {"web": 5})
+for app in client.watch("shop", timeout_s=60):
+    if all(service.settled for service in app.services):
+        break
+"""
+
+from orlop.client.api import Client
+from orlop.model.container import ContainerOptions
+from orlop.model.errors import (
+    Conflict,
+    CouldNotStart,
+    Forbidden,
+    Invalid,
+    NoRoom,
+    NotFound,
+    OrlopError,
+    TimedOut,
+    Unauthorized,
+    Unavailable,
+)
+from orlop.model.spec import (
+    AppSpec,
+    Dependency,
+    Deployment,
+    File,
+    HealthCheck,
+    Limits,
+    Mode,
+    Mount,
+    Network,
+    PlacementSpec,
+    Port,
+    RegistryLogin,
+    RestartPolicy,
+    Schedule,
+    ServiceSpec,
+    TaskSpec,
+    UpdatePolicy,
+)
+
+__all__ = [
+    "AppSpec",
+    "Client",
+    "Conflict",
+    "ContainerOptions",
+    "CouldNotStart",
+    "Dependency",
+    "Deployment",
+    "File",
+    "Forbidden",
+    "HealthCheck",
+    "Invalid",
+    "Limits",
+    "Mode",
+    "Mount",
+    "Network",
+    "NoRoom",
+    "NotFound",
+    "OrlopError",
+    "PlacementSpec",
+    "Port",
+    "RegistryLogin",
+    "RestartPolicy",
+    "Schedule",
+    "ServiceSpec",
+    "TaskSpec",
+    "TimedOut",
+    "Unauthorized",
+    "Unavailable",
+    "UpdatePolicy",
+]

@@ -16,7 +16,7 @@
 
 from orlop.compose.build import Build, BuildSecret
 from orlop.compose.problems import ComposeError, Problem
-from orlop.compose.project import Project, load_project
+from orlop.compose.project import Project, has_project, load_project
 from orlop.compose.translation import Translation, translate
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Problem",
     "Project",
     "Translation",
+    "has_project",
     "load_project",
     "translate",
 ]

@@ -114,6 +114,13 @@ def load_project(
     return Project(name, folder, report.warnings, model, tuple(inactive))
 
 
+def has_project(directory: Path | None = None) -> bool:
+    """Whether `load_project` has anything to read when no file is named."""
+    start = _absolute(directory or ".")
+    found = (os.path.exists(folder / name) for folder in (start, *start.parents) for name in _FILE_NAMES)
+    return "COMPOSE_FILE" in os.environ or any(found)
+
+
 def _split(text: str, separator: str = ",") -> list[str]:
     return [part.strip() for part in text.split(separator) if part.strip()]
 

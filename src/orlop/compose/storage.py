@@ -12,7 +12,7 @@ from orlop.compose.project import Project
 from orlop.compose.tree import Map
 from orlop.model.errors import Invalid
 from orlop.model.limits import MAX_CONTENT_BYTES
-from orlop.model.spec import File, Mount
+from orlop.model.spec import File, Mount, ServiceSpec
 from orlop.model.units import format_size
 
 _NETWORK_FILE_SYSTEMS = {
@@ -95,6 +95,37 @@ def _bind(mount: Mount, entry: Map, directory: Path, local: bool, report: Report
         )
     return replace(
         mount, kind="project", source=os.path.relpath(source, directory), local_path=source if local else ""
+    )
+
+
+def join_written_folders(specs: tuple[ServiceSpec, ...], directory: Path) -> tuple[ServiceSpec, ...]:
+    """Makes a shipped mount that lies in a folder which the app writes a view of that one folder.
+
+    Shipped apart, it would be a copy of its own, and would never show what is written.
+    """
+
+    def place(mount: Mount) -> Path:
+        return Path(os.path.normpath(directory / mount.source))
+
+    def is_shipped(mount: Mount) -> bool:
+        return mount.kind == "project" and not mount.local_path
+
+    written = {
+        place(m): m.source for spec in specs for m in spec.task.mounts if is_shipped(m) and not m.read_only
+    }
+
+    def joined(mount: Mount) -> Mount:
+        path = place(mount)
+        outer = next((folder for folder in (*reversed(path.parents), path) if folder in written), None)
+        if outer is None or not is_shipped(mount):
+            return mount
+        subpath = "" if path == outer else str(path.relative_to(outer))
+        return replace(mount, source=written[outer], subpath=subpath, live=mount.read_only)
+
+    if not written:
+        return specs
+    return tuple(
+        replace(spec, task=replace(spec.task, mounts=tuple(map(joined, spec.task.mounts)))) for spec in specs
     )
 
 

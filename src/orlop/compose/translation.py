@@ -1,6 +1,7 @@
 """A loaded project to the deployment that the server takes."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from orlop.compose import networking, policies, storage, support
@@ -24,7 +25,8 @@ _CONDITIONS: dict[str, Any] = {
 class Translation:
     deployment: Deployment = field(repr=False)
     builds: dict[str, Build]  # By service.
-    warnings: tuple[Problem, ...]  # Besides the project's own.
+    warnings: tuple[Problem, ...] = ()  # Besides the project's own.
+    directory: Path = Path()  # What the sources of project mounts are relative to.
 
 
 def translate(project: Project, *, local: bool) -> Translation:
@@ -58,8 +60,10 @@ def translate(project: Project, *, local: bool) -> Translation:
     used = {file.content for spec in specs.values() for file in spec.task.files}
     contents = storage.contents(used, project.model, report)
     report.raise_errors()
-    deployment = Deployment(AppSpec(project.name, tuple(specs.values())), contents, keep=project.inactive)
-    return Translation(deployment, builds, report.warnings)
+    app = AppSpec(project.name, storage.join_written_folders(tuple(specs.values()), project.directory))
+    return Translation(
+        Deployment(app, contents, keep=project.inactive), builds, report.warnings, project.directory
+    )
 
 
 def _service(

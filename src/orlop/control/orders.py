@@ -10,13 +10,15 @@ from orlop.model.status import Desired, TaskState
 from orlop.model.wire import Assignment, Listener
 
 
-def assignment(task: Task) -> Assignment:
+def assignment(state: State, task: Task) -> Assignment:
     desired = Desired.RUN if task.desired is Desired.RETIRE else task.desired
     status = None if task.status.state is TaskState.ASSIGNED else task.status
-    return Assignment(task.id, task.revision, task.slot, desired, task.devices, status)
+    return Assignment(
+        task.id, task.revision, state.spec(task).task.driver, task.slot, desired, task.devices, status
+    )
 
 
-def task_orders(changes: Iterable[Change]) -> dict[str, dict[str, Assignment | None]]:
+def task_orders(state: State, changes: Iterable[Change]) -> dict[str, dict[str, Assignment | None]]:
     """By node, the tasks whose orders have changed. None is for one that was dropped unconfirmed."""
     orders: dict[str, dict[str, Assignment | None]] = {}
     for kind, key, before, after in changes:
@@ -26,7 +28,7 @@ def task_orders(changes: Iterable[Change]) -> dict[str, dict[str, Assignment | N
             if before.node:
                 orders.setdefault(before.node, {})[key] = None
         elif after.node and (before is None or _gist(before) != _gist(after)):
-            orders.setdefault(after.node, {})[key] = assignment(after)
+            orders.setdefault(after.node, {})[key] = assignment(state, after)
     return orders
 
 

@@ -70,6 +70,7 @@ class Mount(Spec, frozen=True):
     selinux: str = ""
     blob: str = ""  # The SHA-256 of a tar whose one top-level entry, "root", is the file or folder.
     local_path: str = ""
+    live: bool = False  # Another mount in the app writes this project folder, and this one must see that.
     tmpfs_bytes: int = 0
     tmpfs_mode: int | None = None
 

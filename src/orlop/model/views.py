@@ -126,6 +126,7 @@ class NodeView(View, frozen=True):
     tasks: int
     strangers: list[Stranger]
     version: str
+    connected: bool = False  # Its agent has a stream to the server at this moment.
 
 
 class DrainView(View, frozen=True):
@@ -211,8 +212,7 @@ class Changes(View, frozen=True):
 class RunView(View, frozen=True):
     version: int
     task: TaskView
-    waiting: str  # Why no node takes it.
-    blocked: str
+    no_room: str  # Why no node takes it, unless room is being made.
 
 
 class NewToken(View, frozen=True):

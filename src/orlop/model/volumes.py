@@ -33,7 +33,7 @@ def is_local_data(mount: Mount) -> bool:
     if mount.kind == "bind":
         is_system = mount.source == "/" or f"{mount.source}/".startswith(_SYSTEM_FOLDERS)
         return not mount.read_only and not is_system
-    return not mount.read_only
+    return mount.live or not mount.read_only
 
 
 def writes_local_data(spec: ServiceSpec) -> bool:

@@ -46,6 +46,7 @@ class Bundle(Part, frozen=True):
 class Assignment(Part, frozen=True):
     id: str
     revision: str
+    driver: str
     slot: int
     desired: Desired = Desired.RUN
     devices: tuple[int, ...] = ()
@@ -123,7 +124,7 @@ class Execute(Message, frozen=True):
 class Trial(Message, frozen=True):
     """Finds out whether a revision could start here, and changes nothing but the image cache."""
 
-    bundle: Bundle | None = None
+    bundle: Bundle
     ports: tuple[tuple[str, int, str], ...] = ()  # Each must be free: address, port and protocol.
 
 

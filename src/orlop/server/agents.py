@@ -102,7 +102,7 @@ class Agents:
             earlier.close()
         fence = self._writer.control.fence
         link = self.links[name] = Link(name, socket, drop, self._writer, fence)
-        tasks = {task.id: orders.assignment(task) for task in state.tasks_on[name]}
+        tasks = {task.id: orders.assignment(state, task) for task in state.tasks_on[name]}
         link.order(fence, tasks, self._bundles(state), self.routes)
         return link
 
@@ -113,7 +113,7 @@ class Agents:
         state, fence = self._writer.control.state, self._writer.control.fence
         bundle = self._bundles(state)
         routes = self._changed_routes(state, plan)
-        by_node = orders.task_orders(plan.changes)
+        by_node = orders.task_orders(state, plan.changes)
         for name in self.links if routes else by_node:
             if link := self.links.get(name):
                 link.order(fence, by_node.get(name, {}), bundle, routes)

@@ -179,9 +179,8 @@ async def run(call: Call) -> RunView:
         tasks = sorted(state.tasks_of[service.id], key=lambda task: task.id)
         if not service.one_off or not tasks:
             raise NotFound(f"{key} is not a one-off task")
-        return RunView(
-            control.sequence, views.task_view(state, tasks[-1]), service.waiting, service.progress.blocked
-        )
+        no_room = "" if tasks[-1].held_on else service.waiting
+        return RunView(control.sequence, views.task_view(state, tasks[-1]), no_room)
 
     return await call.read(find)
 

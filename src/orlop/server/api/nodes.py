@@ -26,9 +26,10 @@ routes = Routes()
 
 @routes.add("GET", "/nodes")
 async def list_nodes(call: Call) -> list[NodeView]:
-    return await call.read(
-        lambda state: [views.node_view(state, state.nodes[name]) for name in sorted(state.nodes)]
+    found = await call.read(
+        lambda state: [views.node_view(state, state.nodes[key]) for key in sorted(state.nodes)]
     )
+    return [msgspec.structs.replace(node, connected=node.name in call.server.agents.links) for node in found]
 
 
 @routes.add("PATCH", "/nodes/{node}")

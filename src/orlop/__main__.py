@@ -1,0 +1,3 @@
+from orlop.cli import main
+
+main()

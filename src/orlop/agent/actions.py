@@ -1,0 +1,220 @@
+"""Carries out the supervisor's instructions through the drivers, and tells it how they ended."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
+from typing import TypeVar
+
+import structlog
+
+from orlop.agent.drivers.base import Command, Driver, Exit, Started
+from orlop.agent.health import Tracker, effective_check
+from orlop.agent.launching import Launcher
+from orlop.agent.memory import LocalTask
+from orlop.agent.probes import probe, run_inside
+from orlop.agent.supervisor import Action, Instruction, Supervisor
+from orlop.model.errors import CouldNotStart, NotFound, OrlopError, Unavailable
+from orlop.model.spec import HealthCheck, Hook
+
+T = TypeVar("T")
+
+# Every node hears at the same moment that a task is leaving. This is their time to stop sending it traffic.
+_LEAVE_ROTATION_S = 1.0
+_RETRY_S = 2.0
+_LAST_LINES = 10
+_LAST_CHARACTERS = 2_000
+
+log = structlog.get_logger()
+
+
+class Actions:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        drivers: Mapping[str, Driver],
+        launcher: Launcher,
+        address: str,
+        most_at_once: int,
+        changed: Callable[[], None],
+    ) -> None:
+        self._supervisor = supervisor
+        self._drivers = drivers
+        self._launcher = launcher
+        self._address = address
+        self._permit: AbstractAsyncContextManager[object] = (
+            asyncio.Semaphore(most_at_once) if most_at_once else nullcontext()
+        )
+        self._changed = changed
+        self._running: dict[str, asyncio.Task[None]] = {}
+
+    def begin(self, instruction: Instruction) -> None:
+        before = self._running.get(instruction.task_id)
+        if before:
+            before.cancel()
+        self._running[instruction.task_id] = asyncio.create_task(self._follow(instruction, before))
+
+    async def close(self) -> None:
+        running = list(self._running.values())
+        for action in running:
+            action.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
+    async def _follow(self, instruction: Instruction, before: "asyncio.Task[None] | None") -> None:
+        act = {
+            Action.START: self._start,
+            Action.WATCH: self._watch,
+            Action.STOP: self._stop,
+            Action.REMOVE: self._remove,
+        }
+        try:
+            if before:
+                await asyncio.wait([before])
+            await act[instruction.action](self._supervisor.tasks[instruction.task_id])
+            self._changed()
+        finally:
+            if self._running.get(instruction.task_id) is asyncio.current_task():
+                del self._running[instruction.task_id]
+
+    async def _start(self, task: LocalTask) -> None:
+        try:
+            started = await self._launch(task)
+        except OrlopError as error:
+            is_blameless = isinstance(error, Unavailable)
+            self._supervisor.could_not_start(task.id, str(error), time.monotonic(), is_blameless=is_blameless)
+        except Exception as error:
+            log.exception("a bug was met; please report it", task=task.id)
+            self._supervisor.could_not_start(task.id, f"the agent met a bug: {error!r}", time.monotonic())
+        else:
+            self._supervisor.started(task.id, started, time.monotonic())
+
+    async def _launch(self, task: LocalTask) -> Started:
+        if task.driver not in self._drivers:
+            raise CouldNotStart(f"the {task.driver} driver is not enabled on this node")
+        driver, bundle = self._drivers[task.driver], self._supervisor.bundles[task.revision]
+        launch = await self._launcher.launch(task, bundle)
+        async with self._permit:
+            await driver.prepare(launch)
+            started = await driver.start(launch)
+        try:
+            for hook in bundle.spec.task.post_start:
+                await _run_hook(driver, task.id, "post_start", hook)
+        except OrlopError:
+            await driver.stop(task.id, "SIGKILL", 0)
+            raise
+        return started
+
+    async def _watch(self, task: LocalTask) -> None:
+        spec = self._supervisor.spec(task)
+        check = effective_check(spec.task.health, task.image_health) if spec else None
+        prober = (
+            asyncio.create_task(self._probe(task, check)) if check and task.driver in self._drivers else None
+        )
+        try:
+            exit = await self._insist(task, lambda driver: driver.wait(task.id)) or Exit(None)
+        finally:
+            if prober:
+                prober.cancel()
+        output = "" if exit.code == 0 else await self._last_output(task)
+        self._supervisor.exited(task.id, exit, output, time.monotonic())
+
+    async def _probe(self, task: LocalTask, check: HealthCheck) -> None:
+        tracker = Tracker(check, task.status.health, task.started_at)
+        while tracker.health != "unhealthy":
+            await asyncio.sleep(tracker.delay_s(time.monotonic()))
+            try:
+                fault = await probe(self._drivers[task.driver], task, check, tracker.timeout_s, self._address)
+            except OrlopError:
+                continue  # The engine is away, or the task has just ended.
+            except Exception:
+                log.exception("a bug was met; please report it", task=task.id)
+                continue
+            if tracker.observe(not fault, time.monotonic()):
+                self._supervisor.health_changed(
+                    task.id, tracker.health, self._redact(task, fault), time.monotonic()
+                )
+                self._changed()
+
+    async def _stop(self, task: LocalTask) -> None:
+        spec = self._supervisor.spec(task)
+        signal, grace_s = (spec.task.stop_signal, spec.task.stop_grace_s) if spec else ("", 10)
+        if spec and task.status.endpoints and any(port.balanced for port in spec.task.ports):
+            await asyncio.sleep(_LEAVE_ROTATION_S)
+        for hook in spec.task.pre_stop if spec and task.run_id and task.driver in self._drivers else ():
+            try:
+                async with asyncio.timeout(grace_s):
+                    await _run_hook(self._drivers[task.driver], task.id, "pre_stop", hook)
+            except (OrlopError, TimeoutError) as error:
+                log.warning(
+                    "a pre_stop hook failed",
+                    task=task.id,
+                    cause=self._redact(task, str(error) or "timed out"),
+                )
+
+        async def stop(driver: Driver) -> None:
+            async with self._permit:
+                await driver.stop(task.id, signal, grace_s)
+
+        await self._insist(task, stop)
+        self._supervisor.stopped(
+            task.id, await self._last_output(task) if task.ending else "", time.monotonic()
+        )
+
+    async def _remove(self, task: LocalTask) -> None:
+        async def remove(driver: Driver) -> None:
+            async with self._permit:
+                await driver.remove(task.id)
+
+        await self._insist(task, remove)
+        self._supervisor.removed(task.id)
+
+    async def _insist(self, task: LocalTask, call: Callable[[Driver], Awaitable[T]]) -> T | None:
+        """None if there is no such task. Any other failure proves nothing, so the call is repeated."""
+        said = ""
+        while task.driver in self._drivers:
+            try:
+                return await call(self._drivers[task.driver])
+            except NotFound:
+                return None
+            except Exception as error:
+                if said != (said := str(error)):
+                    is_bug = not isinstance(error, OrlopError)
+                    log.warning(
+                        "a driver's call failed, and is repeated", task=task.id, cause=said, exc_info=is_bug
+                    )
+                await asyncio.sleep(_RETRY_S)
+        return None
+
+    async def _last_output(self, task: LocalTask) -> str:
+        lines = []
+        if driver := self._drivers.get(task.driver):
+            with suppress(OrlopError, TimeoutError):
+                async with asyncio.timeout(2):
+                    async with aclosing(
+                        driver.logs(task.id, follow=False, tail=_LAST_LINES, after_ns=0)
+                    ) as outputs:
+                        lines = [output.data async for output in outputs]
+        return self._redact(task, b"".join(lines).decode(errors="replace"))[-_LAST_CHARACTERS:].rstrip()
+
+    def _redact(self, task: LocalTask, text: str) -> str:
+        """A status is stored in the clear, and a failing program may well print what it was given."""
+        bundle = self._supervisor.bundles.get(task.revision)
+        for file in bundle.spec.task.files if bundle and text else ():
+            if bundle and file.secret:
+                for line in bundle.contents.get(file.content, b"").decode(errors="replace").splitlines():
+                    if len(line.strip()) >= 4:
+                        text = text.replace(line.strip(), "[secret]")
+        return text
+
+
+async def _run_hook(driver: Driver, task_id: str, name: str, hook: Hook) -> None:
+    command = Command(
+        hook.command,
+        user=hook.user,
+        working_dir=hook.working_dir,
+        environment=hook.environment,
+        privileged=hook.privileged,
+    )
+    code, output = await run_inside(driver, task_id, command)
+    if code:
+        raise CouldNotStart(f"its {name} hook exited with {code}{f': {output}' if output else ''}")

@@ -1,0 +1,19 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Config:
+    directory: Path
+    join: str = field(default="", repr=False)
+    join_file: Path | None = None  # Read again whenever the server does not know the node.
+    server: str = ""  # In place of the token's address.
+    name: str = ""
+    advertise: str = ""
+    resources: dict[str, float] = field(default_factory=dict)  # Over what is detected.
+    labels: dict[str, str] = field(default_factory=dict)
+    drivers: tuple[str, ...] = ("docker",)
+    engine: str | None = None
+    max_actions: int = 0
+    min_free_disk_bytes: int = 500 * 2**20
+    forwarder_directory: Path | None = None

@@ -1,0 +1,204 @@
+"""Runs an agent: joins if it must, and then keeps a stream to the server for as long as it lives."""
+
+import asyncio
+import os
+import random
+from contextlib import AsyncExitStack, suppress
+
+import aiohttp
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from orlop.agent.config import Config
+from orlop.agent.identity import Identity, load_identity, new_identity, save_identity, with_own_address
+from orlop.agent.machine import Machine, detect
+from orlop.agent.node import Node
+from orlop.agent.uplink import Socket, Uplink
+from orlop.model import wire
+from orlop.model.errors import Invalid, OrlopError, Unauthorized, Unavailable, error_from_code
+from orlop.model.files import claim_folder
+from orlop.model.validation import check_name
+from orlop.model.views import JoinRequest
+from orlop.pki.tokens import Ticket, hash_secret, parse_token
+from orlop.pki.trust import find_target
+
+_DECODER = msgspec.msgpack.Decoder(wire.ToAgent)
+_FIRST_RETRY_S = 0.1
+_LONGEST_RETRY_S = 2.0
+_MISSED_ECHOES = 5
+
+log = structlog.get_logger()
+
+
+async def run_agent(config: Config) -> None:
+    machine = await asyncio.to_thread(detect)
+    join = _join_ticket(config)
+    if not (join or load_identity(config.directory)):
+        raise Invalid(
+            "this machine has not joined a cluster", "Pass --join with a token from `orlop node token`."
+        )
+    async with AsyncExitStack() as stack:
+        stack.enter_context(claim_folder(config.directory, "agent"))
+        if not os.geteuid():
+            config.directory.chmod(0o711)  # Tasks that run as other users pass through to their own files.
+        identity = _identity(config, machine, join)
+        uplink = Uplink(identity.ticket)
+        stack.push_async_callback(uplink.close)
+        node = Node(config, identity, machine, uplink.fetch_blob)
+        stack.push_async_callback(node.close)
+        agent = Agent(config, identity, uplink, node)
+        await node.look_around()
+        if join and not identity.joined_with:
+            await agent.join(join)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(node.run())
+            group.create_task(agent.keep_connected())
+
+
+def _join_ticket(config: Config) -> Ticket | None:
+    text = config.join
+    if config.join_file:
+        try:
+            text = config.join_file.read_text(errors="replace")
+        except OSError as error:
+            raise Invalid(f"cannot read {config.join_file}: {error.strerror}") from error
+    if not text:
+        return None
+    ticket = parse_token(text)
+    return ticket._replace(address=find_target(ticket, config.server).address)
+
+
+def _identity(config: Config, machine: Machine, join: Ticket | None) -> Identity:
+    stored = identity = load_identity(config.directory)
+    name = config.name or machine.hostname
+    check_name("a node", name)
+    if join and (identity is None or (not identity.joined_with and identity.name != name)):
+        identity = new_identity(config.directory, name, machine.machine_id, join)
+    assert identity
+    if config.name and config.name != identity.name:
+        raise Invalid(
+            f"{config.directory} belongs to the node {identity.name}", "Use another --dir for another node."
+        )
+    if join and (join.fingerprint == identity.fingerprint or not identity.joined_with):
+        identity = replace(identity, server=join.address, fingerprint=join.fingerprint)
+    identity = replace(identity, server=config.server or identity.server)
+    identity = with_own_address(identity, find_target(identity.ticket))
+    if identity != stored:
+        # Before joining, so that a join whose answer is lost can be repeated with the same secret.
+        save_identity(config.directory, identity)
+    return identity
+
+
+class Agent:
+    def __init__(self, config: Config, identity: Identity, uplink: Uplink, node: Node) -> None:
+        self._config = config
+        self._identity = identity
+        self._uplink = uplink
+        self._node = node
+        self._heartbeat_s = 2.0
+        self._retry_s = _FIRST_RETRY_S
+        self._last_failure = ""
+
+    async def join(self, ticket: Ticket) -> None:
+        identity = self._identity
+        await self._uplink.join(
+            ticket, JoinRequest(identity.name, hash_secret(identity.secret), self._node.facts())
+        )
+        self._identity = replace(
+            identity,
+            server=ticket.address,
+            fingerprint=ticket.fingerprint,
+            joined_with=hash_secret(ticket.secret),
+        )
+        save_identity(self._config.directory, self._identity)
+        self._uplink.ticket = self._identity.ticket
+        log.info("joined", node=identity.name, server=ticket.address)
+
+    async def keep_connected(self) -> None:
+        while True:
+            try:
+                await self._connect()
+            except OrlopError as error:
+                if str(error) != self._last_failure:
+                    self._last_failure = str(error)
+                    log.warning("no stream to the server; the tasks carry on", cause=str(error))
+            # The jitter spreads out the agents of a server that has just come back.
+            await asyncio.sleep(self._retry_s * random.uniform(0.5, 1))
+            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+
+    async def _connect(self) -> None:
+        try:
+            async with self._uplink.socket("stream") as socket:
+                await self._converse(socket)
+        except Unauthorized:
+            # A removed node stays out, unless somebody has given it a token that it has not used.
+            ticket = _join_ticket(self._config)
+            if ticket is None or hash_secret(ticket.secret) == self._identity.joined_with:
+                raise
+            await self.join(ticket)
+            self._retry_s = _FIRST_RETRY_S
+
+    async def _converse(self, socket: Socket) -> None:
+        outbox = asyncio.Queue[wire.ToServer]()
+        outbox.put_nowait(wire.Hello(wire.PROTOCOL, self._node.facts(), self._node.supervisor.memory.fence))
+        self._node.report_to(outbox.put_nowait)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._send(socket, outbox))
+                await self._receive(socket, group)
+        except* OrlopError as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            self._node.report_to(None)
+
+    async def _send(self, socket: Socket, outbox: asyncio.Queue[wire.ToServer]) -> None:
+        clock = asyncio.get_running_loop().time
+        due = clock() + self._heartbeat_s
+        while True:
+            try:
+                async with asyncio.timeout_at(due):
+                    message = await outbox.get()
+            except TimeoutError:
+                message, due = wire.Heartbeat(), clock() + self._heartbeat_s
+            try:
+                await socket.send_bytes(msgspec.msgpack.encode(message))
+            except (OSError, aiohttp.ClientError) as error:
+                raise Unavailable("the stream was broken") from error
+
+    async def _receive(self, socket: Socket, group: asyncio.TaskGroup) -> None:
+        while True:
+            match await self._next_message(socket):
+                case wire.Orders() as orders:
+                    self._node.obey(orders)
+                    if orders.whole:
+                        self._heartbeat_s, self._retry_s, self._last_failure = (
+                            orders.heartbeat_s,
+                            _FIRST_RETRY_S,
+                            "",
+                        )
+                        log.info("connected", server=self._identity.server, tasks=len(orders.tasks))
+                case wire.OpenChannel() as request:
+                    group.create_task(self._run_errand(request))
+                case wire.Refusal(code, message, hint):
+                    raise error_from_code(code, message, hint)
+
+    async def _next_message(self, socket: Socket) -> wire.ToAgent:
+        try:
+            message = await socket.receive(max(10, _MISSED_ECHOES * self._heartbeat_s))
+        except TimeoutError:
+            raise Unavailable("the server has stopped answering") from None
+        if message.type is not aiohttp.WSMsgType.BINARY:
+            raise Unavailable("the stream was closed")
+        try:
+            decoded: wire.ToAgent = _DECODER.decode(message.data)
+        except msgspec.DecodeError as error:
+            raise Unavailable(
+                f"the agent cannot read the server's message: {error}", "Upgrade the agent."
+            ) from error
+        return decoded
+
+    async def _run_errand(self, request: wire.OpenChannel) -> None:
+        with suppress(OrlopError):  # The server has given up waiting, and has told its caller.
+            async with self._uplink.socket(f"channels/{request.id}") as socket:
+                await self._node.errands.run(request.errand, socket)

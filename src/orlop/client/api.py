@@ -1,0 +1,310 @@
+"""One method for each route, and the few conversations that take more than one."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, Any, Literal
+
+import msgspec
+
+from orlop.client import home
+from orlop.client.session import Session
+from orlop.client.transport import Transport, path_of
+from orlop.model import views
+from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, TimedOut, Unavailable
+from orlop.model.spec import Deployment
+from orlop.model.views import AppView, Changes, LogLine, RunView, TaskView, Why
+
+_POLL_S = 20.0
+_FINISHED = ("completed", "failed", "stopped")
+
+
+class Client:
+    def __init__(self, server: str | None = None, token: str | None = None, *, timeout_s: float = 60) -> None:
+        is_local = not (server or token) and home.is_local_meant()
+        hint = "The local cluster is not running: start it with `orlop local start`." if is_local else ""
+        server = server or ("" if token else os.environ.get("ORLOP_SERVER", ""))
+        self._http = Transport(server, token or home.default_token(), timeout_s, hint)
+
+    @property
+    def url(self) -> str:
+        return self._http.target.url
+
+    def cluster(self) -> views.ClusterView:
+        return self._http.get(path_of("cluster"), views.ClusterView)
+
+    def deploy(
+        self,
+        deployment: Deployment,
+        *,
+        remove_orphans: bool = False,
+        check: bool = False,
+        timeout_s: float | None = None,
+    ) -> Changes:
+        """Returns once it is stored. With `check`, nodes first show that they could start it."""
+        body = views.DeployRequest(deployment, remove_orphans, check)
+        return self._http.write(
+            "PUT", path_of("apps", deployment.app.name), Changes, body, timeout_s=timeout_s
+        )
+
+    def plan(self, deployment: Deployment, *, remove_orphans: bool = False) -> Changes:
+        body = views.DeployRequest(deployment, remove_orphans)
+        return self._http.write("POST", path_of("apps", deployment.app.name, "plan"), Changes, body)
+
+    def remove(self, app: str, services: Sequence[str] = ()) -> Changes:
+        return self._http.write("DELETE", path_of("apps", app), Changes, query={"service": list(services)})
+
+    def scale(self, app: str, replicas: Mapping[str, int]) -> Changes:
+        return self._http.write(
+            "POST", path_of("apps", app, "scale"), Changes, views.ScaleRequest(dict(replicas))
+        )
+
+    def stop(self, app: str, services: Sequence[str] = ()) -> Changes:
+        return self._act(app, "stop", services)
+
+    def start(self, app: str, services: Sequence[str] = ()) -> Changes:
+        return self._act(app, "start", services)
+
+    def restart(self, app: str, services: Sequence[str] = ()) -> Changes:
+        return self._act(app, "restart", services)
+
+    def rollback(self, app: str, service: str, revision: int | None = None) -> Changes:
+        path = path_of("apps", app, "services", service, "rollback")
+        return self._http.write("POST", path, Changes, views.RollbackRequest(revision))
+
+    def watch(self, app: str, *, timeout_s: float | None = None) -> Iterator[AppView]:
+        """The app now, and after each change. It rides out a server's restart, and raises `TimedOut`."""
+        query: dict[str, object] = {}
+        for wait_s in _turns(timeout_s):
+            try:
+                view = self._http.get(path_of("apps", app), AppView, query | {"wait": wait_s}, wait_s)
+            except NotFound:
+                view = AppView(app, 0, [])
+                time.sleep(0.2 if query.get("after") == 0 else 0)
+            except Unavailable:
+                time.sleep(0.2)
+                continue
+            query["after"] = view.version
+            yield view
+        self.cluster()  # If it is the server that has gone, say that.
+        raise TimedOut(f"timed out after {timeout_s:g} s")
+
+    def services(self, app: str = "") -> list[views.ServiceView]:
+        return self._http.get(path_of("services"), list[views.ServiceView], {"app": app})
+
+    def service(self, app: str, service: str) -> views.ServiceDetail:
+        return self._http.get(path_of("apps", app, "services", service), views.ServiceDetail)
+
+    def tasks(
+        self, app: str = "", services: Sequence[str] = (), *, node: str = "", past: bool = False
+    ) -> list[TaskView]:
+        query = {"app": app, "service": list(services), "node": node, "all": past}
+        return self._http.get(path_of("tasks"), list[TaskView], query)
+
+    def task(self, task_id: str) -> TaskView:
+        return self._http.get(path_of("tasks", task_id), TaskView)
+
+    def why_service(self, app: str, service: str) -> Why:
+        return self._http.get(path_of("apps", app, "services", service, "why"), Why)
+
+    def why_task(self, task_id: str) -> Why:
+        return self._http.get(path_of("tasks", task_id, "why"), Why)
+
+    def why_node(self, node: str) -> Why:
+        return self._http.get(path_of("nodes", node, "why"), Why)
+
+    def events(
+        self,
+        app: str = "",
+        *,
+        service: str = "",
+        node: str = "",
+        after: str = "",
+        limit: int | None = None,
+        wait_s: float = 0,
+    ) -> list[views.EventView]:
+        query = {"app": app, "service": service, "node": node, "after": after, "limit": limit, "wait": wait_s}
+        return self._http.get(path_of("events"), list[views.EventView], query, wait_s)
+
+    def logs(
+        self,
+        app: str,
+        services: Sequence[str] = (),
+        *,
+        task: str = "",
+        follow: bool = False,
+        tail: int | None = None,
+        since: float | None = None,
+    ) -> Iterator[LogLine]:
+        query = {"service": list(services), "task": task, "follow": follow, "tail": tail, "since": since}
+        with self._http.open("GET", path_of("apps", app, "logs"), query) as response:
+            rest = b""
+            while data := response.read1(2**16):
+                *lines, rest = (rest + data).split(b"\n")
+                yield from (self._http.decode(line, LogLine) for line in lines)
+
+    @contextmanager
+    def execute(self, task_id: str, command: Sequence[str], **options: Any) -> Iterator[Session]:
+        """The options are tty, stdin, user, working_dir, environment and size (rows and columns)."""
+        body = msgspec.json.encode(views.ExecRequest(tuple(command), **options))
+        with self._http.open("POST", path_of("tasks", task_id, "exec"), body=body) as response:
+            session = Session(self._http, response)
+            try:
+                yield session
+            finally:
+                session.end()
+
+    def run(self, deployment: Deployment, *, queue: bool = False, timeout_s: float = 300) -> TaskView:
+        """Starts the deployment's one job, and returns once it has started, or at once if it is queued.
+
+        It raises `NoRoom`, `CouldNotStart` or `TimedOut`, and then leaves nothing behind.
+        """
+        if queue:
+            return self._run_view(deployment.app.name, self._begin_run(deployment, queue=True)).task
+        with self.running(deployment, timeout_s=timeout_s) as task:
+            return task
+
+    @contextmanager
+    def running(self, deployment: Deployment, *, timeout_s: float = 300) -> Iterator[TaskView]:
+        """As `run`, but the task is removed if the block fails or this process dies in it.
+
+        A block that lasts more than a few seconds must spend them in `wait`, which shows that it is alive.
+        """
+        app, name = deployment.app.name, self._begin_run(deployment, queue=False)
+        try:
+            yield self._until_started(app, name, timeout_s)
+            self._http.write("POST", path_of("apps", app, "runs", name, "keep"), dict[str, Any])
+        except BaseException:
+            with suppress(OrlopError):  # If this fails too, the server removes it when its lease ends.
+                self.remove(app, [name])
+                next(v for v in self.watch(app, timeout_s=20) if all(s.name != name for s in v.services))
+            raise
+
+    def wait(self, task: TaskView, *, timeout_s: float | None = None) -> TaskView:
+        """Returns a one-off task once it has finished. One that is preempted is followed to its successor."""
+        for view in self._follow_run(task.app, task.service, timeout_s):
+            if view.task.state in _FINISHED:
+                return view.task
+        raise TimedOut(f"timed out after {timeout_s:g} s, waiting for task {task.id} to finish")
+
+    def nodes(self) -> list[views.NodeView]:
+        return self._http.get(path_of("nodes"), list[views.NodeView])
+
+    def change_node(self, node: str, **change: Any) -> None:
+        """The changes are availability, stop_pinned, labels (None removes one), reserved_for and pool."""
+        self._do("PATCH", path_of("nodes", node), views.NodeChange(**change))
+
+    def drain_status(self, node: str) -> views.DrainView:
+        return self._http.get(path_of("nodes", node, "drain"), views.DrainView)
+
+    def remove_node(self, node: str) -> None:
+        self._do("DELETE", path_of("nodes", node))
+
+    def remove_strangers(self, node: str) -> None:
+        self._do("DELETE", path_of("nodes", node, "strangers"))
+
+    def join_token(
+        self, pool: str = "default", role: Literal["", "manager", "worker"] = "", ttl_s: float = 86400
+    ) -> str:
+        body = views.JoinTokenRequest(pool, role, ttl_s)
+        return self._http.write("POST", path_of("join-tokens"), views.NewToken, body).token
+
+    def pools(self) -> list[views.PoolView]:
+        return self._http.get(path_of("pools"), list[views.PoolView])
+
+    def create_pool(self, pool: str, **settings: Any) -> None:
+        """The settings are strategy, overcommit, exclusive and default_reservation."""
+        self._do("POST", path_of("pools", pool), views.PoolChange(**settings))
+
+    def change_pool(self, pool: str, **settings: Any) -> None:
+        self._do("PATCH", path_of("pools", pool), views.PoolChange(**settings))
+
+    def remove_pool(self, pool: str) -> None:
+        self._do("DELETE", path_of("pools", pool))
+
+    def volumes(self) -> list[views.VolumeView]:
+        return self._http.get(path_of("volumes"), list[views.VolumeView])
+
+    def export_volume(self, volume: str, *, node: str = "") -> Iterator[bytes]:
+        with self._http.open("GET", path_of("volumes", volume, "data"), {"node": node}) as response:
+            while data := response.read1(2**18):
+                yield data
+
+    def import_volume(self, volume: str, node: str, tar: Iterable[bytes], *, driver: str = "") -> None:
+        with self._http.open(
+            "PUT", path_of("volumes", volume, "data"), {"node": node, "driver": driver}, tar
+        ):
+            pass
+
+    def forget_volume(self, volume: str, *, node: str = "") -> None:
+        self._http.write("POST", path_of("volumes", volume, "forget"), dict[str, Any], query={"node": node})
+
+    def remove_volume(self, volume: str, *, node: str = "") -> None:
+        self._http.write("DELETE", path_of("volumes", volume), dict[str, Any], query={"node": node})
+
+    def has_blob(self, digest: str) -> bool:
+        return self._http.get(path_of("blobs", digest), dict[str, bool])["present"]
+
+    def put_blob(self, digest: str, file: IO[bytes]) -> None:
+        """Uploads the whole file, whose SHA-256 is `digest`."""
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        with self._http.open(
+            "PUT", path_of("blobs", digest), body=file, headers={"Content-Length": str(size)}
+        ):
+            pass
+
+    def _do(self, method: str, path: str, body: object = None) -> None:
+        self._http.write(method, path, dict[str, Any], body)
+
+    def _act(self, app: str, action: str, services: Sequence[str]) -> Changes:
+        return self._http.write(
+            "POST", path_of("apps", app, action), Changes, views.ServicesRequest(tuple(services))
+        )
+
+    def _begin_run(self, deployment: Deployment, *, queue: bool) -> str:
+        path = path_of("apps", deployment.app.name, "runs")
+        (name,) = self._http.write("POST", path, Changes, views.RunRequest(deployment, queue)).services
+        return name
+
+    def _run_view(self, app: str, name: str, after: int | None = None, wait_s: float = 0) -> RunView:
+        return self._http.get(
+            path_of("apps", app, "runs", name), RunView, {"after": after, "wait": wait_s}, wait_s
+        )
+
+    def _follow_run(self, app: str, name: str, timeout_s: float | None) -> Iterator[RunView]:
+        after = None
+        for wait_s in _turns(timeout_s):
+            try:
+                view = self._run_view(app, name, after, wait_s)
+            except Unavailable:
+                time.sleep(0.2)
+            else:
+                after = view.version
+                yield view
+
+    def _until_started(self, app: str, name: str, timeout_s: float) -> TaskView:
+        state = "pending"
+        for view in self._follow_run(app, name, timeout_s):
+            task, state = view.task, view.task.state
+            if view.no_room:
+                raise NoRoom(
+                    f"no room: {view.no_room}", "Ask for less, add a node, or wait your turn with --queue."
+                )
+            if task.failure == "start":
+                raise CouldNotStart(f"could not start on {task.node}: {task.message.partition('start: ')[2]}")
+            if task.state in ("running", *_FINISHED):
+                return task
+        raise TimedOut(
+            f"timed out after {timeout_s:g} s, with the task still {state}", "Allow longer with --timeout."
+        )
+
+
+def _turns(timeout_s: float | None) -> Iterator[float]:
+    """How long each request of a long wait may take. There is always at least one."""
+    deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+    while True:
+        yield round(max(0, min(_POLL_S, deadline - time.monotonic())), 3)
+        if time.monotonic() >= deadline:
+            return
