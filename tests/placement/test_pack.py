@@ -154,3 +154,16 @@ def test_the_benchmark_counts_a_node_while_it_holds_a_vm(policy):
     trace = [[azure.Batch(size, 3, steps=2)], [azure.Batch(azure.Size(1, 1), 1, steps=None)], [], []]
     assert azure.volume_bound(trace, node) == [2, 3, 1, 1]
     assert list(azure.nodes_in_use(trace, policy(node, 5))) == [3, 3, 1, 1]
+
+
+def test_work_without_gpus_is_forecast_only_where_it_runs_beside_them():
+    def expected_waste(node):
+        cluster = Cluster(
+            [Node(name, {"cpu": 16, "gpu": 4}) for name in ("a", "b", "busy")] + [Node("plain")]
+        )
+        teach(cluster, pack("usual", cpu=4, gpu=1))
+        cluster.add(pack("batch", cpu=4), [node] * 200)
+        reason = cluster.choose(replace(pack(cpu=1, gpu=1), nodes=["a", "b"])).reasons[0]
+        return float(reason.rpartition(" ")[2])
+
+    assert expected_waste("busy") < expected_waste("plain") == 0

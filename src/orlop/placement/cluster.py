@@ -29,7 +29,7 @@ class Cluster:
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self._table = NodeTable()
         self._ledger = Ledger()
-        self._mix = Mix()
+        self._mix = Mix(self._ledger)
         self._packer = Packer(self._table, self._ledger, self._mix)
         nodes = list(nodes)
         self._table.grow(len(nodes))
@@ -64,7 +64,7 @@ class Cluster:
         placement = decision.make()
         if decision.rows:
             self._ledger.add(request, decision.rows, decision.devices, False)
-            self._mix.add(request, len(decision.rows))
+            self._mix.add(request, decision.rows)
         return placement
 
     def add(
@@ -84,7 +84,7 @@ class Cluster:
         known = self._table.rows
         if rows := [known[name] if name in known else self._claim(name) for name in nodes]:
             self._ledger.add(request, rows, held, leaving)
-            self._mix.add(request, len(rows))
+            self._mix.add(request, rows)
 
     def remove(
         self,
@@ -101,7 +101,7 @@ class Cluster:
         if (row := self._ledger.lacking(request, rows, held, leaving)) is not None:
             raise Invalid(f"node {nodes[rows.index(row)]!r} holds no such replica of {request.name!r}")
         self._ledger.remove(request, rows, held, leaving)
-        self._mix.remove(request, len(rows))
+        self._mix.remove(request, rows)
         self._release(rows)
 
     def eligible(self, request: Request) -> list[str]:

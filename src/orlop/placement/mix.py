@@ -1,10 +1,11 @@
-"""The kinds of GPU request that the cluster holds, which `pack` takes as a forecast of those to come."""
+"""The kinds of request that nodes with GPUs hold, which `pack` takes as a forecast of those to come."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from orlop.placement import rules
+from orlop.placement.ledger import Ledger
 from orlop.placement.request import Request
 from orlop.placement.values import GPU
 
@@ -28,15 +29,16 @@ class Mix:
     leaves the next decision as it would have been.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self.forecast = Forecast({}, 0)
         self._arrived = 0  # Since the forecast.
         self._kinds: dict[Kind, int] = {}
         # Each arrival's kind and number, and the forecast and count that it found.
         self._latest: deque[tuple[Kind, int, Forecast, int]] = deque(maxlen=_REMEMBERED)
 
-    def add(self, request: Request, replicas: int) -> None:
-        if GPU not in request.amounts:
+    def add(self, request: Request, rows: Sequence[int]) -> None:
+        if not (replicas := self._relevant(request, rows)):
             return
         kind = _kind(request)
         self._kinds[kind] = self._kinds.get(kind, 0) + replicas
@@ -47,8 +49,8 @@ class Mix:
             if self._kinds != self.forecast.kinds:
                 self.forecast = Forecast(dict(self._kinds), sum(self._kinds.values()))
 
-    def remove(self, request: Request, replicas: int) -> None:
-        if GPU not in request.amounts:
+    def remove(self, request: Request, rows: Sequence[int]) -> None:
+        if not (replicas := self._relevant(request, rows)):
             return
         kind = _kind(request)
         if (left := self._kinds.get(kind, 0) - replicas) > 0:
@@ -62,6 +64,14 @@ class Mix:
             else:
                 self.forecast, self._arrived = forecast, arrived
             replicas -= added
+
+    def _relevant(self, request: Request, rows: Sequence[int]) -> int:
+        if GPU in request.amounts:
+            return len(rows)
+        if GPU not in self._ledger.resources or not request.amounts:
+            return 0
+        devices = self._ledger.devices.free
+        return len([row for row in rows if devices[row]])
 
 
 def _kind(request: Request) -> Kind:

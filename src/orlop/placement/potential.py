@@ -23,9 +23,11 @@ from orlop.placement.waste import FINE
 
 # The weight of each part against holes. Stranding weighs less because later choices can still avert it.
 _STRANDING = 0.5
-_BROKEN_SETS = 0.015
+_BROKEN_SETS = 0.01
 _SCARCITY = 0.02
 _OPENING = 0.005  # For starting to share a whole device.
+# Work that needs no GPU counts for little in the forecast, since it can mostly go where it does no harm.
+_WITHOUT_GPUS = 0.1
 
 _MAX_RESOURCES = 4
 _MAX_TERMS = 32
@@ -40,15 +42,19 @@ class Potential:
         self.forecast, self.extents = forecast, extents
         asked = [dict(amounts) for amounts, _ in forecast.kinds]
         weights = np.array(list(forecast.kinds.values()), float)
-        gpus = np.array([min(amounts[GPU], extents[GPU]) for amounts in asked], np.int64)
-        self._holes = waste.holes(gpus[gpus < UNIT], weights[gpus < UNIT])
+        gpus = np.array([min(amounts.get(GPU, 0), extents[GPU]) for amounts in asked], np.int64)
+        weights[gpus == 0] *= _WITHOUT_GPUS
+        is_share = (gpus > 0) & (gpus < UNIT)
+        self._holes = waste.holes(gpus[is_share], weights[is_share])
         self._usable: list[float] = (np.arange(UNIT + 1) / UNIT - self._holes).tolist()
         self._devices = extents[GPU] / UNIT
         self._broken = _broken_sets(gpus, weights, extents[GPU] // UNIT)
         self._opening = np.concatenate([[_NEVER], -np.diff(self._broken) + _OPENING])
         self._share_costs: dict[int, Floats] = {}
         self._stranding: dict[str, Floats] = {}
-        demand = Counter(name for amounts in asked for name in amounts if name != GPU and extents.get(name))
+        # Until a GPU has been asked for, nothing says that any would be stranded.
+        demand = Counter(name for each in asked if GPU in each for name in each if name in extents)
+        del demand[GPU]
         for name, _ in sorted(demand.items(), key=lambda item: (-item[1], item[0]))[:_MAX_RESOURCES]:
             other = np.array([amounts.get(name, 0) / extents[name] for amounts in asked])
             table = waste.stranding(gpus / extents[GPU], other, weights)
@@ -106,7 +112,8 @@ def scarcity(table: NodeTable, ledger: Ledger, forecast: Forecast) -> Floats:
     """For each row, the cost of taking one device: more where much demand has few nodes to choose from."""
     demand: Counter[rules.Terms] = Counter()
     for (amounts, terms), count in forecast.kinds.items():
-        demand[terms] += dict(amounts)[GPU] * count
+        if gpu := dict(amounts).get(GPU):
+            demand[terms] += gpu * count
     devices, cost = ledger.devices.count, np.zeros(len(table))
     for terms, asked in demand.most_common(_MAX_TERMS):
         eligible = rules.standing_under(table, terms).eligible
