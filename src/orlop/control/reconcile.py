@@ -51,6 +51,8 @@ def reconcile(state: State, service_id: str) -> None:
     placeable, blocked = _placeable(state, roster)
     state.agenda.enqueue(service_id, placeable)
     progress = _count(state, roster, blocked)
+    if placeable and progress != service.progress:
+        state.agenda.untried[service_id] = None  # A move may have been waiting for another to end.
     rollouts.conclude(state, roster, progress)
     state.annotate(service_id, progress=progress, waiting=service.waiting if placeable else "")
     pruning.prune_service(state, roster)

@@ -4,7 +4,7 @@ from orlop.control import making_room, seating
 from orlop.control.roster import Roster
 from orlop.control.seating import Refusal
 from orlop.control.state import State
-from orlop.control.tasks import dismiss, is_lost, label, may_be_running, slot_key
+from orlop.control.tasks import dismiss, is_lost, is_ready, label, may_be_running, slot_key
 from orlop.model.records import Service, Task
 from orlop.model.status import Desired
 from orlop.model.units import plural
@@ -195,7 +195,8 @@ def _fall_back(state: State, roster: Roster, left: list[Task], refusal: Refusal 
     """With no room for an extra task, a start-first change goes on stop-first, one task at a time."""
     stuck = [task for task in left if _predecessor(state, task)]
     is_busy = any(may_be_running(task) and not is_lost(state, task) for task in roster.leaving) or any(
-        task.replaces and may_be_running(state.tasks[task.id]) for task in roster.slots.values()
+        task.replaces and may_be_running(state.tasks[task.id]) and not is_ready(state, task)
+        for task in roster.slots.values()
     )
     if refusal is None or not stuck:
         return left

@@ -1,0 +1,198 @@
+"""A cluster on a fake clock: the real control core, a store that is a dict, and fake agents.
+
+It goes through the same cycle as the server's writer. With one seed, it does the same on every run.
+"""
+
+import heapq
+from collections.abc import Callable, Mapping
+from functools import partial
+from hashlib import sha256
+from random import Random
+from typing import TypeVar
+
+from orlop.control import nodes, orders
+from orlop.control.core import Control, Plan
+from orlop.control.reports import apply_report
+from orlop.control.settings import Settings
+from orlop.control.state import State
+from orlop.model.errors import Unavailable
+from orlop.model.node import NodeFacts
+from orlop.model.records import DEFAULT_POOL, KINDS, Node, Record, Token
+from orlop.model.validation import DRIVERS
+from orlop.model.views import JoinRequest
+from orlop.model.wire import Assignment, Bundle, Orders, Report
+from orlop.simulation.agents import Behaviour, FakeAgent, Script
+
+T = TypeVar("T")
+
+AUTHOR = "admin"
+EPOCH = 1_800_000_000.0  # Any date would do, but schedules need one.
+
+
+class World:
+    def __init__(self, script: Script | None = None, settings: Settings | None = None, seed: int = 0) -> None:
+        self.now = EPOCH
+        self.script: Script = script or (lambda task, spec: Behaviour())
+        self.agents: dict[str, FakeAgent] = {}
+        self.store: dict[type[Record], dict[str, Record]] = {kind: {} for kind in KINDS.values()}
+        self.commits_fail = False
+        self.on_commit: list[Callable[[Plan], None]] = []
+        self._settings = settings or Settings()
+        self._random = Random(seed)
+        self._connected: dict[str, None] = {}
+        self._off: set[str] = set()
+        self._due: list[tuple[float, str]] = []
+        self._due_at: dict[str, float] = {}
+        self._reports: list[tuple[str, Report]] = []
+        self._epoch = self._sequence = 0
+        self._next_beat = self.now
+        self.restart_server()
+
+    @property
+    def state(self) -> State:
+        return self.control.state
+
+    def restart_server(self) -> None:
+        records = [table[key] for table in self.store.values() for key in sorted(table)]
+        self._epoch += 1
+        self.control = Control(records, self._epoch, self._sequence, self._settings, self._random, self.now)
+        self._reports.clear()
+        self.write(lambda state: None)
+        for name in list(self._connected):
+            self.connect(name)
+
+    def add_node(
+        self,
+        name: str,
+        resources: Mapping[str, float] | None = None,
+        labels: Mapping[str, str] | None = None,
+        pool: str = DEFAULT_POOL,
+        facts: NodeFacts | None = None,
+    ) -> None:
+        facts = facts or NodeFacts(
+            name, name, "linux/amd64", dict(resources or {}), dict(labels or {}), DRIVERS
+        )
+        request = JoinRequest(name, sha256(name.encode()).hexdigest(), facts)
+        self.write(
+            lambda state: nodes.join(state, request, Token("", "join", pool=pool), beside_server=False)
+        )
+        self.agents[name] = FakeAgent(name, facts, lambda task, spec: self.script(task, spec))
+        self.connect(name)
+
+    def cut_off(self, name: str) -> None:
+        """Its tasks run on, and it neither hears nor is heard."""
+        self._connected.pop(name, None)
+
+    def power_off(self, name: str) -> None:
+        self.cut_off(name)
+        self._off.add(name)
+        self.agents[name].power_off(self.now)
+
+    def restart_agent(self, name: str, *, connected: bool = True) -> None:
+        """Also turns the machine on again."""
+        self._off.discard(name)
+        self.agents[name].restart(self.now)
+        self.cut_off(name)
+        self._step_agent(name)
+        if connected:
+            self.connect(name)
+
+    def connect(self, name: str) -> None:
+        if name not in self.state.nodes:
+            self.cut_off(name)
+            return
+        seen = self.agents[name].supervisor.memory.fence
+        if self.control.lacks_history(seen):
+            self.write(lambda state: self.control.doubt_history(seen))
+        self._connected[name] = None
+        self.control.liveness.heard(name, self.now)
+        self._order(
+            name, {t.id: orders.assignment(self.state, t) for t in self.state.tasks_on[name]}, whole=True
+        )
+
+    def kill_task(self, task_id: str, exit_code: int = 137) -> None:
+        name = self.state.tasks[task_id].node
+        self.agents[name].kill(task_id, self.now, exit_code)
+        self._step_agent(name)
+
+    def write(self, command: Callable[[State], T], author: str = AUTHOR) -> T:
+        """One cycle, with whatever agents have reported and this command."""
+        control, reports = self.control, self._reports
+        control.begin(self.now)
+        for name, report in reports:
+            control.run(partial(apply_report, node_name=name, report=report))
+        try:
+            return control.run(command, author)
+        finally:
+            self._commit(control.plan())
+
+    def advance(self, seconds: float, until: Callable[[], object] = lambda: False) -> bool:
+        """Runs for so long, or until the condition holds after a cycle. Returns whether it came to hold."""
+        end = self.now + seconds
+        while not until():
+            if self.now >= end and not self._reports:
+                return False
+            if not self._reports or self.commits_fail:
+                soonest = min(
+                    end, self._next_beat, self.state.agenda.next_alarm, self._due[0][0] if self._due else end
+                )
+                self.now = max(soonest, self.now + 0.001)
+            self._beat()
+            while self._due and self._due[0][0] <= self.now:
+                due, name = heapq.heappop(self._due)
+                if self._due_at.get(name) == due:
+                    del self._due_at[name]
+                    self._step_agent(name)
+            try:
+                self.write(lambda state: None)
+            except Unavailable:
+                if self.now >= end:
+                    return False
+        return True
+
+    def _beat(self) -> None:
+        if self.now >= self._next_beat:
+            self._next_beat = self.now + self._settings.heartbeat_s
+            for name in self._connected:
+                self.control.liveness.heard(name, self.now)
+
+    def _commit(self, plan: Plan) -> None:
+        for _, fault in self.state.agenda.faults:
+            raise fault
+        if plan.changes and self.commits_fail:
+            self.control.undo()
+            raise Unavailable("the store cannot be written")
+        self.control.committed(plan)
+        self._sequence, self._reports = self.control.sequence, []
+        for kind, key, _, after in plan.changes:
+            if after is not None:
+                self.store[kind][key] = after
+            elif isinstance(self.store[kind].pop(key), Node):
+                self.cut_off(key)
+        for name, tasks in orders.task_orders(self.state, plan.changes).items():
+            if name in self._connected:
+                self._order(name, tasks)
+        for listener in self.on_commit if plan.changes else ():
+            listener(plan)
+
+    def _order(self, name: str, tasks: Mapping[str, Assignment | None], *, whole: bool = False) -> None:
+        assigned = tuple(filter(None, tasks.values()))
+        revisions = {task.revision: self.state.revisions[task.revision] for task in assigned}
+        bundles = {
+            key: Bundle(found.service.partition("/")[0], found.spec) for key, found in revisions.items()
+        }
+        dropped = tuple(key for key, task in tasks.items() if task is None)
+        self.agents[name].supervisor.obey(
+            Orders(self.control.fence, whole, assigned, dropped, bundles), self.now
+        )
+        self._step_agent(name)
+
+    def _step_agent(self, name: str) -> None:
+        if name in self._off:
+            return
+        agent = self.agents[name]
+        if (report := agent.step(self.now)) and name in self._connected:
+            self._reports.append((name, report))
+        if (due := agent.next_due) < self._due_at.get(name, float("inf")):
+            self._due_at[name] = due
+            heapq.heappush(self._due, (due, name))
