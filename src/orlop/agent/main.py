@@ -147,8 +147,10 @@ class Agent:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._send(socket, outbox))
                 await self._receive(socket, group)
-        except* OrlopError as errors:
-            raise errors.exceptions[0] from None
+        except ExceptionGroup as errors:
+            # Not `except*`: before Python 3.11.4, what is raised under it comes out wrapped in a group.
+            known, others = errors.split(OrlopError)
+            raise (known.exceptions[0] if known and not others else errors) from None
         finally:
             self._node.report_to(None)
 
