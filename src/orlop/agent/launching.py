@@ -9,7 +9,7 @@ from orlop.agent.drivers.base import Launch
 from orlop.agent.memory import LocalTask
 from orlop.agent.projects import Projects
 from orlop.model.errors import CouldNotStart
-from orlop.model.spec import Mount
+from orlop.model.spec import Mount, TaskSpec
 from orlop.model.templates import expand
 from orlop.model.units import format_number
 from orlop.model.volumes import anonymous_name, slot_values
@@ -36,7 +36,10 @@ class Launcher:
             return expand(text, values, bundle.spec.labels)
 
         own = {key: filled(value) for key, value in spec.environment.items()}
-        mounts = [await self._mount(task, mount, filled(mount.source), is_trial) for mount in spec.mounts]
+        mounts = [
+            await self._mount(task, replace(mount, source=filled(mount.source)), spec, is_trial)
+            for mount in spec.mounts
+        ]
         return Launch(
             task.id,
             task.cluster,
@@ -84,12 +87,12 @@ class Launcher:
             "ORLOP_API_URL": self.api_url,
         }
 
-    async def _mount(self, task: LocalTask, mount: Mount, source: str, is_trial: bool) -> Mount:
+    async def _mount(self, task: LocalTask, mount: Mount, spec: TaskSpec, is_trial: bool) -> Mount:
         if mount.kind == "project":
             path = await self.projects.path_of(task.app, mount, is_trial=is_trial)
             return replace(
                 mount, kind="bind", source=str(path), subpath="", blob="", local_path="", live=False
             )
-        if mount.kind == "volume" and not source:
-            source = anonymous_name(task.app, task.service, task.slot, mount.target)
-        return replace(mount, source=source)
+        if mount.kind == "volume" and not (mount.source or spec.scratch_volumes):
+            return replace(mount, source=anonymous_name(task.app, task.service, task.slot, mount.target))
+        return mount

@@ -108,7 +108,8 @@ def _task(task: TaskSpec, command: tuple[str, ...], flags: Overrides) -> TaskSpe
         working_dir=flags.workdir or task.working_dir,
         hostname=flags.hostname or task.hostname,
         ports=tuple(map(_port, flags.publish)),
-        mounts=tuple(mount for mount in task.mounts if mount.source or mount.kind != "volume"),
+        mounts=tuple(m for m in task.mounts if m.source or m.kind != "volume" or task.driver == "docker"),
+        scratch_volumes=True,
         networks=tuple(
             replace(n, aliases=(), ipv4_address="", ipv6_address="", mac_address="") for n in task.networks
         ),

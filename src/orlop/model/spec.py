@@ -155,6 +155,7 @@ class TaskSpec(Spec, frozen=True):
     labels: dict[str, str] = {}
     ports: tuple[Port, ...] = ()
     mounts: tuple[Mount, ...] = ()
+    scratch_volumes: bool = False  # Anonymous volumes, and the image's own, go with the container.
     files: tuple[File, ...] = ()
     networks: tuple[Network, ...] = ()
     network_mode: str = ""  # In place of networks: host, none, bridge, service:NAME or container:NAME.

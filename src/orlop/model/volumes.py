@@ -47,6 +47,8 @@ def slot_data(app: str, spec: ServiceSpec, slot: int) -> list[Data]:
         # A project folder on the local cluster is the same folder for every node.
         if not is_local_data(mount) or mount.local_path:
             continue
+        if spec.task.scratch_volumes and mount.kind == "volume" and not mount.source:
+            continue
         source = expand(mount.source, slot_values(app, spec.name, slot), spec.labels)
         if "{{" in source:
             continue  # Named after the task or its node, so no later task could find it.

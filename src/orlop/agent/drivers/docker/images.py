@@ -141,6 +141,7 @@ class Images:
     def _save(self) -> None:
         draft = self._file.with_suffix(".new")
         try:
+            draft.parent.mkdir(0o700, parents=True, exist_ok=True)
             draft.write_bytes(msgspec.json.encode(self._fetched))
             draft.replace(self._file)
         except OSError as error:

@@ -30,6 +30,8 @@ def check(api: Api, spec: TaskSpec) -> None:
 def for_image(launch: Launch, image: Image, peers: dict[str, Peer]) -> list[Mount]:
     """Named volumes for the image's VOLUMEs. The engine's own would not pass to the next container."""
     spec = launch.spec
+    if spec.scratch_volumes:
+        return []
     covered = {*(mount.target for mount in spec.mounts), *spec.container.tmpfs}
     for entry in spec.container.volumes_from:
         covered |= peers[split_access(entry)[0]].mounted

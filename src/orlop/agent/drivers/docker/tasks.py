@@ -156,7 +156,7 @@ class Tasks:
         image = await self._images.get(launch)
         image_volumes = mounts.for_image(launch, image, peers)
         for mount in (*launch.spec.mounts, *image_volumes):
-            if mount.kind == "volume" and not mount.external:
+            if mount.kind == "volume" and mount.source and not mount.external:
                 await self._volumes.provide(launch.app, mount)
         return config.Parts(
             image=image,
