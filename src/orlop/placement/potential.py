@@ -25,9 +25,9 @@ from orlop.placement.waste import FINE
 _STRANDING = 0.5
 _BROKEN_SETS = 0.01
 _SCARCITY = 0.02
-_OPENING = 0.005  # For starting to share a whole device.
+_OPENING = 0.01  # For starting to share a whole device.
 # Work that needs no GPU counts for little in the forecast, since it can mostly go where it does no harm.
-_WITHOUT_GPUS = 0.1
+_WITHOUT_GPUS = 0.05
 
 _MAX_RESOURCES = 4
 _MAX_TERMS = 32
