@@ -124,7 +124,8 @@ class FakeAgent:
         if behaviour.start_error:
             self.supervisor.could_not_start(task.id, behaviour.start_error, now)
             return
-        ports = self.supervisor.bundles[task.revision].spec.task.ports
+        revision = self.supervisor.tasks[task.id].revision  # It may have changed since the start began.
+        ports = self.supervisor.bundles[revision].spec.task.ports
         endpoints = tuple(
             Endpoint(
                 port.target,

@@ -1,23 +1,31 @@
 """A cluster on a fake clock: the real control core, a store that is a dict, and fake agents.
 
 It goes through the same cycle as the server's writer. With one seed, it does the same on every run.
+
+The clock jumps from one thing that is due to the next. Heartbeats would spoil that, so they are played only
+while they can change something: from when a node comes or goes until the server has the right verdict on it.
 """
 
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from hashlib import sha256
 from random import Random
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
+from orlop.agent.memory import LocalTask
 from orlop.control import nodes, orders
 from orlop.control.core import Control, Plan
+from orlop.control.liveness import Liveness
 from orlop.control.reports import apply_report
 from orlop.control.settings import Settings
 from orlop.control.state import State
 from orlop.model.errors import Unavailable
 from orlop.model.node import NodeFacts
-from orlop.model.records import DEFAULT_POOL, KINDS, Node, Record, Token
+from orlop.model.records import DEFAULT_POOL, KINDS, Availability, Node, NodeState, Record, Service, Token
+from orlop.model.spec import ServiceSpec
 from orlop.model.validation import DRIVERS
 from orlop.model.views import JoinRequest
 from orlop.model.wire import Assignment, Bundle, Orders, Report
@@ -27,6 +35,35 @@ T = TypeVar("T")
 
 AUTHOR = "admin"
 EPOCH = 1_800_000_000.0  # Any date would do, but schedules need one.
+
+_NEVER = float("inf")
+_REVIEW_SLACK_S = 15.0  # More than the time between two of control's reviews of starving tasks.
+
+
+class NewNode(NamedTuple):
+    name: str
+    facts: NodeFacts
+    pool: str = DEFAULT_POOL
+    role: str = "worker"
+    availability: Availability = Availability.ACTIVE
+    reserved_for: tuple[str, ...] = ()
+    lost: bool = False
+
+
+def new_node(
+    name: str, resources: Mapping[str, float], labels: Mapping[str, str], pool: str = DEFAULT_POOL
+) -> NewNode:
+    return NewNode(name, NodeFacts(name, name, "linux/amd64", dict(resources), dict(labels), DRIVERS), pool)
+
+
+class _RestingLiveness(Liveness):
+    """While it rests it counts no time, so nodes that send no heartbeats do not fall silent."""
+
+    resting = False
+
+    def sweep(self) -> None:
+        if not self.resting:
+            super().sweep()
 
 
 class World:
@@ -45,7 +82,7 @@ class World:
         self._due_at: dict[str, float] = {}
         self._reports: list[tuple[str, Report]] = []
         self._epoch = self._sequence = 0
-        self._next_beat = self.now
+        self._next_beat = self._reviews_until = self.now
         self.restart_server()
 
     @property
@@ -56,6 +93,7 @@ class World:
         records = [table[key] for table in self.store.values() for key in sorted(table)]
         self._epoch += 1
         self.control = Control(records, self._epoch, self._sequence, self._settings, self._random, self.now)
+        self.control.liveness = self._liveness = _RestingLiveness(self.state)
         self._reports.clear()
         self.write(lambda state: None)
         for name in list(self._connected):
@@ -69,18 +107,30 @@ class World:
         pool: str = DEFAULT_POOL,
         facts: NodeFacts | None = None,
     ) -> None:
-        facts = facts or NodeFacts(
-            name, name, "linux/amd64", dict(resources or {}), dict(labels or {}), DRIVERS
-        )
-        request = JoinRequest(name, sha256(name.encode()).hexdigest(), facts)
-        self.write(
-            lambda state: nodes.join(state, request, Token("", "join", pool=pool), beside_server=False)
-        )
-        self.agents[name] = FakeAgent(name, facts, lambda task, spec: self.script(task, spec))
-        self.connect(name)
+        node = NewNode(name, facts, pool) if facts else new_node(name, resources or {}, labels or {}, pool)
+        self.add_nodes([node])
+
+    def add_nodes(self, new_nodes: Iterable[NewNode]) -> None:
+        """They all join in one commit."""
+        joining = list(new_nodes)
+        self.write(lambda state: _join(state, joining))
+        for node in joining:
+            self.agents[node.name] = FakeAgent(node.name, node.facts, self._behaviour)
+            if node.lost:
+                self.power_off(node.name)
+            else:
+                self.restart_agent(node.name)
+
+    def destroy(self, name: str) -> None:
+        """Destroys the machine of a node that has been removed, and forgets it."""
+        self.cut_off(name)
+        self._off.discard(name)
+        self._due_at.pop(name, None)
+        del self.agents[name]
 
     def cut_off(self, name: str) -> None:
         """Its tasks run on, and it neither hears nor is heard."""
+        self._resume_heartbeats()
         self._connected.pop(name, None)
 
     def power_off(self, name: str) -> None:
@@ -104,6 +154,7 @@ class World:
         seen = self.agents[name].supervisor.memory.fence
         if self.control.lacks_history(seen):
             self.write(lambda state: self.control.doubt_history(seen))
+        self._resume_heartbeats()
         self._connected[name] = None
         self.control.liveness.heard(name, self.now)
         self._order(
@@ -133,10 +184,7 @@ class World:
             if self.now >= end and not self._reports:
                 return False
             if not self._reports or self.commits_fail:
-                soonest = min(
-                    end, self._next_beat, self.state.agenda.next_alarm, self._due[0][0] if self._due else end
-                )
-                self.now = max(soonest, self.now + 0.001)
+                self.now = max(min(end, self._next_due()), self.now + 0.001)
             self._beat()
             while self._due and self._due[0][0] <= self.now:
                 due, name = heapq.heappop(self._due)
@@ -150,11 +198,42 @@ class World:
                     return False
         return True
 
+    def _behaviour(self, task: LocalTask, spec: ServiceSpec) -> Behaviour:
+        return self.script(task, spec)
+
+    def _next_due(self) -> float:
+        agenda = self.state.agenda
+        # Control reviews starving tasks in passing, with no alarm. Once a review has found nothing to
+        # change, the next would find the same.
+        is_ticking = agenda.dirty or (agenda.queue and self.now < self._reviews_until)
+        beat = self._next_beat if is_ticking or not self._liveness.resting else _NEVER
+        return min(beat, agenda.next_alarm, self._due[0][0] if self._due else _NEVER)
+
+    def _resume_heartbeats(self) -> None:
+        if self._liveness.resting:
+            self._liveness.resting = False
+            self._hear_all()
+
+    def _hear_all(self) -> None:
+        self._next_beat = self.now + self._settings.heartbeat_s
+        for name in self._connected:
+            self._liveness.heard(name, self.now)
+
     def _beat(self) -> None:
-        if self.now >= self._next_beat:
+        if self.now < self._next_beat:
+            return
+        if self._liveness.resting:
             self._next_beat = self.now + self._settings.heartbeat_s
-            for name in self._connected:
-                self.control.liveness.heard(name, self.now)
+        else:
+            self._hear_all()
+            self._liveness.resting = self._is_judged_rightly()
+
+    def _is_judged_rightly(self) -> bool:
+        state = self.state
+        return not any(service.leased for service in state.services.values()) and all(
+            node.state is (NodeState.READY if name in self._connected else NodeState.LOST)
+            for name, node in state.nodes.items()
+        )
 
     def _commit(self, plan: Plan) -> None:
         for _, fault in self.state.agenda.faults:
@@ -167,13 +246,17 @@ class World:
         for kind, key, _, after in plan.changes:
             if after is not None:
                 self.store[kind][key] = after
+                if kind is Service and after.leased:
+                    self._resume_heartbeats()  # A lease runs out by the same clock.
             elif isinstance(self.store[kind].pop(key), Node):
                 self.cut_off(key)
         for name, tasks in orders.task_orders(self.state, plan.changes).items():
             if name in self._connected:
                 self._order(name, tasks)
-        for listener in self.on_commit if plan.changes else ():
-            listener(plan)
+        if plan.changes:
+            self._reviews_until = self.now + self._settings.starving_after_s + _REVIEW_SLACK_S
+            for listener in self.on_commit:
+                listener(plan)
 
     def _order(self, name: str, tasks: Mapping[str, Assignment | None], *, whole: bool = False) -> None:
         assigned = tuple(filter(None, tasks.values()))
@@ -193,6 +276,17 @@ class World:
         agent = self.agents[name]
         if (report := agent.step(self.now)) and name in self._connected:
             self._reports.append((name, report))
-        if (due := agent.next_due) < self._due_at.get(name, float("inf")):
+        if (due := agent.next_due) < self._due_at.get(name, _NEVER):
             self._due_at[name] = due
             heapq.heappush(self._due, (due, name))
+
+
+def _join(state: State, joining: list[NewNode]) -> None:
+    for new in joining:
+        request = JoinRequest(new.name, sha256(new.name.encode()).hexdigest(), new.facts)
+        nodes.join(state, request, Token("", "join", pool=new.pool, node_role=new.role), beside_server=False)
+        node = state.nodes[new.name]
+        standing = NodeState.LOST if new.lost else node.state
+        wanted = replace(node, availability=new.availability, reserved_for=new.reserved_for, state=standing)
+        if wanted != node:
+            state.put(wanted)

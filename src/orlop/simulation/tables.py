@@ -1,0 +1,168 @@
+"""Reads a CSV file however it was saved, and names the file, line and value of what is wrong in it."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from orlop.model.errors import Invalid
+from orlop.model.validation import suggestion
+from orlop.simulation import cells
+
+T = TypeVar("T")
+Warn = Callable[[str], None]
+
+IGNORED = "ignored"  # What a column means when it is known, and of no use here.
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 30
+_BLANKS = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+_FAMILY = re.compile(r"(label|resource)s?[.:] ?(.+)", re.I)
+_RESOURCE_UNITS = {"cpu_milli": 0.001, "memory_mib": 2**20, "memory_gib": 2**30}
+
+# Each heading, and the column that it stands for.
+RESOURCE_COLUMNS = {
+    **dict.fromkeys(("cpus", "cpu", "vcpus", "vcpu", "cores", "cpu_cores"), "cpus"),
+    "cpu_milli": "cpu_milli",
+    **dict.fromkeys(("memory", "memory_bytes", "mem", "ram"), "memory"),
+    **dict.fromkeys(("memory_mib", "memory_mb", "mem_mb", "ram_mb"), "memory_mib"),
+    **dict.fromkeys(("memory_gib", "memory_gb", "mem_gb", "ram_gb"), "memory_gib"),
+    **dict.fromkeys(("gpus", "gpu", "num_gpu"), "gpus"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # FILE:LINE
+    values: dict[str, str]  # By column. Blank cells are left out.
+    headings: Mapping[str, str]  # Each column as the file spells it.
+    mark: str = "."
+
+    def get(self, column: str, parse: Callable[[str, str], T], default: T) -> T:
+        if column not in self.values:
+            return default
+        try:
+            return parse(self.values[column], self.mark)
+        except Invalid as error:
+            raise self.error(error.message, error.hint, column) from error
+
+    def error(self, message: str, hint: str = "", column: str = "") -> Invalid:
+        return Invalid(
+            ": ".join(filter(None, (self.place, self.headings.get(column, column), message))), hint
+        )
+
+    def family(self, kind: str) -> dict[str, str]:
+        """Of columns such as label.rack, each name and its column."""
+        return {column.partition(".")[2]: column for column in self.values if column.startswith(f"{kind}.")}
+
+    def resources(self) -> dict[str, float]:
+        found = {
+            name: self.get(column, cells.amount, 0.0) for name, column in self.family("resource").items()
+        }
+        for name, columns in (
+            ("cpu", ("cpus", "cpu_milli")),
+            ("memory", ("memory", "memory_mib", "memory_gib")),
+            ("gpu", ("gpus",)),
+        ):
+            for column in (column for column in columns if column in self.values):
+                if name in found:
+                    raise self.error(f"{self.values[column]!r} gives {name} a second time", column=column)
+                parse = cells.size if column == "memory" else cells.amount
+                found[name] = self.get(column, parse, 0.0) * _RESOURCE_UNITS.get(column, 1)
+        return {name: round(amount, 3) for name, amount in found.items() if amount}
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise Invalid(f"{path}: {error.strerror}") from error
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise Invalid(f"{path} is not a text file", "Unpack it, or save it as CSV in UTF-8.")
+    text = re.sub(r"\r+\n?", "\n", text.rstrip("\x1a"))
+    return re.sub("[\ufeff\u200b]", "", re.sub("[\xa0\u202f\u2009]", " ", text))
+
+
+def column_of(heading: str, columns: Mapping[str, str]) -> str:
+    """`Memory (GB)` and `memoryGb` are `memory_gb`. It is empty for a heading that is not known."""
+    heading = heading.strip()
+    if (family := _FAMILY.fullmatch(heading)) and f"{family[1].lower()}." in columns:
+        return f"{family[1].lower()}.{family[2]}"
+    squeezed = re.sub("[^a-z0-9]", "", heading.lower())
+    known = (column for name, column in columns.items() if name.replace("_", "") == squeezed)
+    return next(known, "")
+
+
+def read_rows(path: Path, columns: Mapping[str, str], warn: Warn) -> Iterator[Row]:
+    """`columns` gives what each heading means. With a key such as "label.", label.NAME is known too."""
+    lines = io.StringIO(read_text(path)).readlines()
+    start, delimiter = _find_header(path, lines, columns)
+    (_, header), *records = _records(path, lines, start, delimiter)
+    names = _name_columns(f"{path}:{start + 1}", header, columns, warn)
+    headings = dict(zip(names, header, strict=True))
+    used = [(index, name) for index, name in enumerate(names) if name not in ("", IGNORED)]
+    # Semicolons and tabs are what spreadsheets write where the comma is the decimal mark.
+    texts = {text for _, record in records for text in record}
+    mark = cells.decimal_mark(texts, "." if delimiter == "," and not _has_commas(texts) else "")
+    width = max(index for index, heading in enumerate(header) if heading) + 1
+    for line, record in records:
+        if record == header:
+            continue  # Files were joined end to end.
+        if any(record[width:]):
+            hint = f"Put quotes round a value that contains {delimiter!r}."
+            raise Invalid(f"{path}:{line}: {record[-1][:80]!r} lies beyond the last column", hint)
+        values = {name: record[i] for i, name in used if i < len(record) and record[i].lower() not in _BLANKS}
+        if len(record) == 1 < width:
+            raise Invalid(f"{path}:{line}: {record[0][:80]!r} is not a row", "Begin a note with #.")
+        yield Row(f"{path}:{line}", values, headings, mark)
+
+
+def _has_commas(texts: set[str]) -> bool:
+    return any(re.fullmatch(r"\d+,\d+", text) for text in texts)
+
+
+def _find_header(path: Path, lines: list[str], columns: Mapping[str, str]) -> tuple[int, str]:
+    """The line and the delimiter that give the most known headings. Above it may be a title."""
+    best, found = 0, (0, ",")
+    for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            headings = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            if (known := len({column_of(heading, columns) for heading in headings} - {""})) > best:
+                best, found = known, (index, delimiter)
+    if not best:
+        first = next((line.strip()[:80] for line in lines if line.strip()), None)
+        problem = f"{path} is empty" if first is None else f"{path}:1: {first!r} names no known column"
+        raise Invalid(problem, "It needs a header with columns such as name, count, cpus and memory.")
+    return found
+
+
+def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    # A note may hold a lone quote, so it is blanked before the parser sees it.
+    kept = ("\n" if line.startswith("#") and n else line for n, line in enumerate(lines[start:]))
+    reader = csv.reader(kept, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    try:
+        for record in reader:
+            if any(stripped := [text.strip() for text in record]):
+                yield start + reader.line_num, stripped
+    except csv.Error as error:
+        raise Invalid(f"{path}:{start + reader.line_num}: {error}", "Look for an unclosed quote.") from error
+
+
+def _name_columns(place: str, header: list[str], columns: Mapping[str, str], warn: Warn) -> list[str]:
+    names = [column_of(heading, columns) for heading in header]
+    for index, (heading, name) in enumerate(zip(header, names, strict=True)):
+        if heading and not name:
+            hint = suggestion(heading.lower(), columns)
+            warn(f"{place}: the column {heading[:80]!r} is not known, and is left out. {hint}".strip())
+        elif name not in ("", IGNORED) and name in names[:index]:
+            raise Invalid(f"{place}: the columns {header[names.index(name)]!r} and {heading!r} mean the same")
+    return names
