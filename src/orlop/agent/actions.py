@@ -198,7 +198,7 @@ class Actions:
 
     def _redact(self, task: LocalTask, text: str) -> str:
         """A status is stored in the clear, and a failing program may well print what it was given."""
-        bundle = self._supervisor.bundles.get(task.revision)
+        bundle = self._supervisor.bundles.get(self._supervisor.tasks.get(task.id, task).revision)
         for file in bundle.spec.task.files if bundle and text else ():
             if bundle and file.secret:
                 for line in bundle.contents.get(file.content, b"").decode(errors="replace").splitlines():

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _KEPT_EPOCHS = 50
 _PRUNE_INTERVAL_S = 60.0
-_STARVATION_INTERVAL_S = 10.0
+_REVIEW_INTERVAL_S = 10.0
 
 
 class Plan(NamedTuple):
@@ -82,9 +82,9 @@ class Control:
     def plan(self) -> Plan:
         state = self.state
         self._looked_at.update(settle(state))
-        if abs(state.now - self._reviewed_at) >= _STARVATION_INTERVAL_S:
+        if abs(state.now - self._reviewed_at) >= _REVIEW_INTERVAL_S:
             self._reviewed_at = state.now
-            scheduler.relieve_starving(state)
+            scheduler.review_queue(state)
             self._looked_at.update(settle(state))
         if abs(state.now - self._pruned_at) >= _PRUNE_INTERVAL_S:
             self._pruned_at = state.now

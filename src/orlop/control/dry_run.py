@@ -24,6 +24,7 @@ Slots = dict[tuple[str, SlotKey], Task]
 
 def plan_deploy(state: State, sealed: Sealed, remove_orphans: bool = False) -> Changes:
     app = sealed.app.name
+    no_victims = dict(state.agenda.no_victims)
     with state.trial() as mark:
         before = _slots(state, app)
         changes = deploy(state, sealed, remove_orphans)
@@ -35,7 +36,7 @@ def plan_deploy(state: State, sealed: Sealed, remove_orphans: bool = False) -> C
             settle(state)
             visits += played
         steps = _steps(state, before, _slots(state, app), list(preempted.values()))
-    state.agenda.room_changed = True
+    state.agenda.room_changed, state.agenda.no_victims = True, no_victims
     return replace(changes, steps=steps)
 
 

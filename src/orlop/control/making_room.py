@@ -16,14 +16,19 @@ from orlop.model.status import Desired
 
 Wanted = list[tuple[Service, list[Task]]]
 
-# Each costs a search of the cluster. The next ones have their turn as these are placed.
+# Each seat costs a search of the occupants. Further tasks have their turn as the first are placed.
 _MOST_AT_ONCE = 64
+_MOST_OCCUPANT_VISITS = 100_000
 
 
 def preempt(state: State, wanted: Wanted, *, together: bool = False) -> str:
     """Stops the least work of lower priority that makes room. Returns what is then awaited, if anything."""
     priority = min(state.spec(tasks[0]).placement.priority for _, tasks in wanted)
-    if not state.occupancy.may_have_work_below(priority):
+    first = wanted[0][1][0]
+    if (
+        not state.occupancy.may_have_work_below(priority)
+        or state.agenda.no_victims.get(first.service) == first.id
+    ):
         return ""
     tiers: dict[int, list[placement.Occupant]] = {}
     for service in state.services.values():
@@ -35,6 +40,7 @@ def preempt(state: State, wanted: Wanted, *, together: bool = False) -> str:
             tiers.setdefault(spec.placement.priority, []).extend(_occupants(state, tasks))
     seats, victims = _find_room(state, wanted, [tiers[level] for level in sorted(tiers)], together)
     if not seats:
+        state.agenda.no_victims[first.service] = first.id
         return ""
     _hold_only(state, wanted, seats)
     for task in (state.tasks[victim] for victim in victims):
@@ -110,25 +116,26 @@ def _find_room(
 ) -> tuple[list[Seat], list[str]]:
     """A seat for each task and who must go for it, sparing later tiers where earlier ones suffice."""
     seats: list[Seat] = []
-    victims: list[str] = []
+    victims: dict[str, None] = {}
+    most = min(_MOST_AT_ONCE, 1 + _MOST_OCCUPANT_VISITS // (1 + sum(map(len, tiers))))
     pending = [(service, task) for service, tasks in wanted for task in tasks]
     room_changed = state.agenda.room_changed
     with state.trial(), state.occupancy.without() as lifted:
         for _, task in pending:
             seating.release(state, task)
-        for service, task in pending if together else pending[:_MOST_AT_ONCE]:
+        for service, task in pending if together else pending[:most]:
             found = _find_seat(
                 state, service, task, [[o for o in tier if o.id not in victims] for tier in tiers]
             )
             if found is None:
-                seats, victims = ([], []) if together else (seats, victims)
+                seats, victims = ([], {}) if together else (seats, victims)
                 break
             seats.append(found[0])
-            victims += found[1]
+            victims.update(dict.fromkeys(found[1]))
             state.occupancy.lift(found[1], lifted)
             seating.hold(state, found[0])
     state.agenda.room_changed = room_changed  # The trial is undone, so it freed nothing.
-    return seats, victims
+    return seats, list(victims)
 
 
 def _find_seat(

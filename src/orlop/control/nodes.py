@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from orlop.control.requests import describe_node
 from orlop.control.state import State
-from orlop.control.tasks import may_be_running
+from orlop.control.tasks import is_lost, may_be_running
 from orlop.model.errors import Conflict, Invalid, NotFound
-from orlop.model.records import DEFAULT_POOL, Availability, Intent, Node, NodeState, Pool, Token
+from orlop.model.records import DEFAULT_POOL, Availability, Intent, Node, Pool, Token
 from orlop.model.status import Desired
 from orlop.model.units import plural
 from orlop.model.validation import check_amounts, check_digest, check_name, check_strategy, suggestion
@@ -85,8 +85,8 @@ def remove_node(state: State, name: str) -> None:
             f"node {name} holds data: {', '.join(data[:10])}",
             "Move each with `orlop volume export` and `import`, or give it up with `orlop volume forget`.",
         )
-    running = [task for task in state.tasks_on[name] if may_be_running(task)]
-    if running and node.state is not NodeState.LOST:
+    running = [task for task in state.tasks_on[name] if may_be_running(task) and not is_lost(state, task)]
+    if running:
         raise Conflict(
             f"node {name} runs {plural(len(running), 'task')}", f"First run `orlop node drain {name}`."
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from orlop.control import jobs, moves, pruning, rollouts, slots
+from orlop.control import jobs, moves, pruning, rollouts, slots, volumes
 from orlop.control.dependencies import unmet_dependency
 from orlop.control.roster import Roster
 from orlop.control.state import State
@@ -11,6 +11,7 @@ from orlop.control.tasks import (
     dismiss,
     is_lost,
     label,
+    loss,
     may_be_running,
     ready_at,
     slot_key,
@@ -119,9 +120,11 @@ def _placeable(state: State, roster: Roster) -> tuple[list[Task], str]:
 def _unconfirmed(state: State, task: Task) -> str:
     if not is_lost(state, task):
         return f"waiting for {label(task)} to stop on {task.node}"
+    data = volumes.names_of(state, state.services[task.service], state.spec(task), task.slot)
+    word = f"orlop volume forget {data[0]}" if data and not task.bound_to else f"orlop node rm {task.node}"
     return (
-        f"{label(task)} must never run twice, and may still be running on {task.node}, which is lost; "
-        f"bring that node back, or give it up with `orlop node rm {task.node}`"
+        f"{loss(state, task)}, and {label(task)} {'has its data there' if data else 'must never run twice'}; "
+        f"it waits for that node, unless you run `{word}`"
     )
 
 

@@ -12,6 +12,7 @@ from orlop.model.units import plural
 # A review searches the whole cluster, and held room lies idle, so both are kept few.
 _MOST_REVIEWS = 16
 _MOST_HOLDS = 4
+_MOST_TASK_VISITS = 100_000
 
 
 class Round:
@@ -45,24 +46,35 @@ class Round:
             state.annotate(member.id, waiting=waiting)
 
 
-def relieve_starving(state: State) -> None:
-    queue = state.agenda.queue
+def review_queue(state: State) -> None:
+    """Lets preemption try again, and holds room for what has waited too long."""
+    agenda, queue = state.agenda, state.agenda.queue
+    agenda.untried.update(dict.fromkeys(agenda.no_victims))
+    agenda.no_victims.clear()
     limit = state.now - state.settings.starving_after_s
-    waiting = [key for key, tasks in queue.items() if tasks[0].created_at <= limit and not tasks[0].replaces]
+    starving = [key for key, tasks in queue.items() if tasks[0].created_at <= limit and not tasks[0].replaces]
+    reviews_left = min(_MOST_REVIEWS, 1 + _MOST_TASK_VISITS // (1 + len(state.tasks)))
+    holds_left = _MOST_HOLDS
     seen: set[str] = set()
-    reviews = holds = 0
-    for service_id in _in_order(state, waiting):
+    for service_id in _in_order(state, starving):
         service = state.services[service_id]
         likeness = _likeness(state, service) or service_id
-        if likeness in seen:
+        if likeness in seen or likeness in agenda.passed_over:
             continue
+        if not reviews_left:
+            return
+        if not holds_left:
+            break
         members = _gang_of(state, service)
         seen.update([likeness, *(member.id for member in members)])
         wanted = [(member, queue[member.id]) for member in members if member.id in queue]
-        holds += making_room.keep_room(state, wanted, together=bool(state.spec(service).placement.gang))
-        reviews += 1
-        if reviews == _MOST_REVIEWS or holds == _MOST_HOLDS:
-            return
+        # One that has its hold must not use up the turns of those behind it.
+        reviews_left -= not queue[service_id][0].held_on
+        if making_room.keep_room(state, wanted, together=bool(state.spec(service).placement.gang)):
+            holds_left -= 1
+        else:
+            agenda.passed_over.add(likeness)
+    agenda.passed_over.clear()  # All have had their turn.
 
 
 def _in_order(state: State, service_ids: list[str]) -> list[str]:

@@ -81,7 +81,9 @@ def choose(state: State, party: Party) -> tuple[list[Seat], Refusal | None]:
             seated = [by_node.pop(node) for node in result.nodes]
             left = list(by_node.values())
         else:
-            result = engine.choose(replace_fields(request, count=len(left)))
+            result = engine.choose(
+                replace_fields(request, count=len(left), scan_from=state.cluster.scan_from)
+            )
             seated, left = left[: len(result.nodes)], left[len(result.nodes) :]
         for task, node, devices, reason in zip(
             seated, result.nodes, result.devices, result.reasons, strict=True
@@ -114,6 +116,7 @@ def _obstacle(state: State, party: Party) -> str:
 def assign(state: State, party: Party, seats: list[Seat]) -> None:
     if not seats:
         return
+    _pass_the_turn(state, seats[-1])
     spec, now = state.spec(party.tasks[0]), state.now
     place = volumes.whereabouts(state, party.tie) if party.tie else ""
     for task, request, node, devices, reason in seats:
@@ -137,6 +140,12 @@ def assign(state: State, party: Party, seats: list[Seat]) -> None:
             volumes.claim(
                 state, party.service.app, node, volumes.names_of(state, party.service, spec, 0), pin=False
             )
+
+
+def _pass_the_turn(state: State, last: Seat) -> None:
+    if last.request.strategy in ("fewest-tasks", "most-tasks") and not last.request.target:
+        names = list(state.nodes)
+        state.put(replace(state.cluster, scan_from=names[(names.index(last.node) + 1) % len(names)]))
 
 
 def hold(state: State, seat: Seat) -> None:

@@ -7,7 +7,16 @@ from orlop.control import volumes
 from orlop.control.requests import by_pool
 from orlop.control.roster import Roster
 from orlop.control.state import State
-from orlop.control.tasks import create, dismiss, is_lost, is_ready, may_be_running, replace_at_once, slot_key
+from orlop.control.tasks import (
+    create,
+    dismiss,
+    is_lost,
+    is_ready,
+    loss,
+    may_be_running,
+    replace_at_once,
+    slot_key,
+)
 from orlop.model.records import Availability, Node, Task
 from orlop.model.status import Desired
 
@@ -18,7 +27,7 @@ def replace_lost(state: State, roster: Roster) -> None:
         return
     for key, task in roster.slots.items():
         if is_lost(state, task) and not task.finished:
-            cause = f"node {task.node} was lost"
+            cause = loss(state, task)
             state.record("replaced", f"{cause}, so the task is replaced", task.service, task.id, task.node)
             if key in roster.retiring:
                 dismiss(state, task, cause)

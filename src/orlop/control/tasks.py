@@ -64,8 +64,18 @@ def is_ready(state: State, task: Task) -> bool:
 
 
 def is_lost(state: State, task: Task) -> bool:
+    """Nothing can be learnt of it, since its node is lost or that node's engine is."""
     node = state.nodes.get(task.node)
-    return node is not None and node.state is NodeState.LOST
+    if node is None:
+        return False
+    return node.state is NodeState.LOST or state.spec(task).task.driver not in node.facts.drivers
+
+
+def loss(state: State, task: Task) -> str:
+    is_node_lost = state.nodes[task.node].state is NodeState.LOST
+    return f"node {task.node} " + (
+        "is lost" if is_node_lost else f"has lost its {state.spec(task).task.driver} driver"
+    )
 
 
 def may_be_running(task: Task) -> bool:

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from orlop.control.requests import by_pool
 from orlop.control.state import State
+from orlop.control.tasks import is_lost
 from orlop.model.errors import Conflict, NotFound
 from orlop.model.node import VolumeReport
-from orlop.model.records import Intent, NodeState, Service, Task, Volume
+from orlop.model.records import Intent, Service, Task, Volume
 from orlop.model.spec import ServiceSpec
 from orlop.model.volumes import is_folder, is_local_data, slot_data
 
@@ -178,10 +179,9 @@ def check_unused(state: State, volume: Volume) -> None:
 def forget(state: State, name: str, node: str = "", *, removed: bool = False) -> None:
     """Gives up a copy, so that its slots may start elsewhere, empty. Nothing on the node is touched."""
     volume = find(state, name, node)
-    if state.nodes[volume.node].state is NodeState.LOST:
-        # This is the operator's word that they may be replaced.
-        for task in users_of(state, volume):
-            state.delete(task)
+    for task in users_of(state, volume):
+        if is_lost(state, task):
+            state.delete(task)  # This is the operator's word that it may be replaced.
     check_unused(state, volume)
     machine = machines(state, [volume.node])
     for copy in [copy for copy in state.copies_of[name] if machines(state, [copy.node]) == machine]:

@@ -25,6 +25,7 @@ class Cluster(Record, frozen=True):
     # For recent epochs, the last sequence number before it began. An agent that has seen more of an epoch
     # than the store holds shows that the store is an old copy.
     epoch_starts: dict[int, int] = {}
+    scan_from: str = ""  # The node after the last that `fewest-tasks` or `most-tasks` chose. Ties go round.
 
 
 class App(Record, frozen=True):
