@@ -14,6 +14,7 @@ _SECTIONS = {
     "Apps": {
         "up": ("deploying", "Deploy a Compose project, and wait until it is healthy"),
         "plan": ("deploying", "Show what `up` would start, stop and move"),
+        "simulate": ("simulate", "Compare strategies on a fake clock, with faults"),
         "down": ("lifecycle", "Remove an app, and keep its volumes"),
         "scale": ("lifecycle", "Set the number of a service's replicas"),
         "restart": ("lifecycle", "Replace tasks, as in a rolling update"),

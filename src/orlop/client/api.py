@@ -13,6 +13,7 @@ from orlop.client.session import Session
 from orlop.client.transport import Transport, path_of
 from orlop.model import views
 from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, TimedOut, Unavailable
+from orlop.model.snapshot import Snapshot
 from orlop.model.spec import Deployment
 from orlop.model.views import AppView, Changes, LogLine, RunView, TaskView, Why
 
@@ -33,6 +34,10 @@ class Client:
 
     def cluster(self) -> views.ClusterView:
         return self._http.get(path_of("cluster"), views.ClusterView)
+
+    def snapshot(self) -> Snapshot:
+        """Pools, nodes and where work runs, as `orlop simulate` takes them. It holds no secret."""
+        return self._http.get(path_of("snapshot"), Snapshot)
 
     def deploy(
         self,

@@ -9,7 +9,7 @@ from orlop.agent.drivers.base import Exit, Found, Started
 from orlop.agent.memory import LocalTask, Memory
 from orlop.agent.supervisor import Action, Instruction, Supervisor
 from orlop.model.node import Endpoint, NodeFacts
-from orlop.model.spec import ServiceSpec
+from orlop.model.spec import HealthCheck, ServiceSpec
 from orlop.model.status import Health
 from orlop.model.validation import DRIVERS
 from orlop.model.wire import Report
@@ -26,6 +26,7 @@ class Behaviour:
     run_s: float | None = None  # None runs until it is stopped.
     exit_code: int = 0
     stop_s: float = 0.5
+    image_has_check: bool = False
 
 
 Script = Callable[[LocalTask, ServiceSpec], Behaviour]
@@ -134,7 +135,8 @@ class FakeAgent:
             )
             for port in ports
         )
-        started = Started(str(next(self._numbers)), endpoints)
+        check = HealthCheck("command") if behaviour.image_has_check else None
+        started = Started(str(next(self._numbers)), endpoints, image_health=check)
         found = Found(task.id, task.cluster, task.incarnation, task.app, task.service, started, None)
         ends_at = float("inf") if behaviour.run_s is None else now + behaviour.run_s
         self.runs[task.id] = Run(found, behaviour, ends_at, Exit(behaviour.exit_code))

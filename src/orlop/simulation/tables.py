@@ -41,6 +41,7 @@ class Row:
     values: dict[str, str]  # By column. Blank cells are left out.
     headings: Mapping[str, str]  # Each column as the file spells it.
     mark: str = "."
+    places: Mapping[str, str] | None = None  # Of each column, where a row spans several lines.
 
     def get(self, column: str, parse: Callable[[str, str], T], default: T) -> T:
         if column not in self.values:
@@ -51,9 +52,8 @@ class Row:
             raise self.error(error.message, error.hint, column) from error
 
     def error(self, message: str, hint: str = "", column: str = "") -> Invalid:
-        return Invalid(
-            ": ".join(filter(None, (self.place, self.headings.get(column, column), message))), hint
-        )
+        place = (self.places or {}).get(column, self.place)
+        return Invalid(": ".join(filter(None, (place, self.headings.get(column, column), message))), hint)
 
     def family(self, kind: str) -> dict[str, str]:
         """Of columns such as label.rack, each name and its column."""
