@@ -16,6 +16,8 @@ _EVERY_ADDRESS = ("", "0.0.0.0", "::")
 async def requests(api: Api, ports: tuple[Port, ...], bind_address: str) -> tuple[Port, ...]:
     """What to ask of the engine. In these, `published` is a port of this node, or 0 for any."""
     asked = tuple(_request(port, bind_address) for port in ports)
+    if api.podman:  # Podman 4 takes 0.0.0.0 for one address, at which nothing ever arrives.
+        asked = tuple(replace(port, host_ip=_canonical(port.host_ip)) for port in asked)
     if api.podman and any(port.published_end for port in asked):
         return await _choose_from_ranges(api, asked)
     return asked
