@@ -86,6 +86,8 @@ class Errands:
             kind, result = Frame.ERROR, wire.Refusal(error.code, error.message, error.hint)
         with suppress(ConnectionError):
             await channel.send(kind, msgspec.json.encode(result))
+        while True:  # Input that nobody took would keep the channel from hearing the server hang up.
+            await channel.receive()
 
     async def _do(self, errand: wire.Errand, channel: Channel) -> object:
         match errand:
@@ -95,6 +97,10 @@ class Errands:
                 return await self._execute(errand, channel)
             case wire.Trial():
                 await self._try(errand)
+            case wire.TryPorts(ports):
+                for port in ports:
+                    with suppress(CouldNotStart):  # One agent without root must not bar the port to all.
+                        _check_port(*port)
             case wire.ListVolumes():
                 return await self._list_volumes()
             case wire.ExportVolume(name):

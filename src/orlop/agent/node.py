@@ -158,15 +158,19 @@ class Node:
             except (OrlopError, OSError) as error:
                 log.warning("pruning failed, and will be tried again", cause=str(error))
 
+    def _volumes(self) -> tuple[VolumeReport, ...] | None:
+        volumes = self._inventory.volumes
+        return None if volumes is None else volumes + self._projects.report()
+
     async def _list_volumes(self) -> tuple[VolumeReport, ...]:
         await self._inventory.refresh()
-        if (volumes := self._inventory.volumes) is None:
+        if (volumes := self._volumes()) is None:
             raise Unavailable("a driver has yet to list its volumes")
         self._told = self._told.then(Report(volumes=volumes))
         return volumes
 
     def _tell_inventory(self) -> None:
-        facts, volumes = self.facts(), self._inventory.volumes
+        facts, volumes = self.facts(), self._volumes()
         news = Report(
             facts=None if facts == self._told.facts else facts,
             volumes=None if volumes == self._told.volumes else volumes,

@@ -1,6 +1,7 @@
 """Asking a task once whether it is well."""
 
 import asyncio
+import os
 from urllib.parse import quote
 
 from orlop.agent.drivers.base import Command, Driver
@@ -27,7 +28,7 @@ async def probe(driver: Driver, task: LocalTask, check: HealthCheck, timeout_s: 
     except CouldNotStart as error:
         return error.message
     except OSError as error:
-        return f"{what} failed: {error.strerror or error}"
+        return f"{what} failed: {os.strerror(error.errno) if error.errno and error.errno > 0 else error}"
 
 
 async def run_inside(driver: Driver, task_id: str, command: Command) -> tuple[int, str]:

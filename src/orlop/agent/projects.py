@@ -11,16 +11,18 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orlop.agent import archive
 from orlop.agent.merging import merge
 from orlop.model.errors import Conflict, CouldNotStart, Invalid, NotFound, Unavailable
-from orlop.model.files import disk_error
+from orlop.model.files import disk_error, write_private
+from orlop.model.node import VolumeReport
 from orlop.model.spec import Mount
 
 _ROOT = "root"
+_LABEL = "name"
 _UNUSED_FOR_S = 3600
 
 
@@ -39,15 +41,25 @@ class Projects:
         with _disk_errors(self._shipped):
             folder = await self._unpacked(mount.blob)
             if (mount.live or not mount.read_only) and not is_trial:
-                shipment, folder = folder, self._folder(f"{app}:{mount.source}")
+                name = f"{app}:{mount.source}"
+                shipment, folder = folder, self._folder(name)
                 async with self._locks[folder]:
                     await asyncio.to_thread(merge, shipment, folder)
+                    await asyncio.to_thread(_label, folder, name)
         path = (folder / _ROOT / mount.subpath).resolve()
         if not path.is_relative_to(folder.resolve()):
             raise CouldNotStart(
                 f"{mount.source}/{mount.subpath} is a link that leads out of the project's folder"
             )
         return _made(path, is_trial)
+
+    def report(self) -> tuple[VolumeReport, ...]:
+        """The written folders, which are data like any volume."""
+        names = []
+        for label in self._written.glob(f"*/{_LABEL}"):
+            with suppress(FileNotFoundError):  # It is being removed.
+                names.append(label.read_bytes().decode())
+        return tuple(map(VolumeReport, sorted(names)))
 
     async def export(self, name: str) -> AsyncGenerator[bytes, None]:
         root = self._existing(name) / _ROOT
@@ -66,6 +78,7 @@ class Projects:
             raise Conflict(f"this node already has {name}", "Remove it first, with `orlop volume rm`.")
         with _disk_errors(folder):
             await _unpack(tar, folder, _ROOT)
+            await asyncio.to_thread(_label, folder, name)
 
     async def remove(self, name: str) -> None:
         with _disk_errors(self._written):
@@ -93,6 +106,11 @@ class Projects:
         if (folder / _ROOT).is_symlink() or not (folder / _ROOT).exists():
             raise CouldNotStart(f"the blob {blob} holds no shipped file or folder")
         return folder
+
+
+def _label(folder: Path, name: str) -> None:
+    if not (folder / _LABEL).exists():
+        write_private(folder / _LABEL, name.encode())
 
 
 def _made(path: Path, is_trial: bool) -> Path:

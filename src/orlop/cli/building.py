@@ -78,9 +78,19 @@ def _through_registry(image_id: str, name: str, upload: bool) -> dict[str, Any]:
     image = f"{_repository(name)}:orlop-{image_id[:16]}"
     if upload:
         _engine("tag", image_id, image)
-        _engine("push", image)
-        _engine("push", name)
-        _engine("rmi", image)
+        say(f"Pushing {name}")
+        try:
+            _engine("push", image)
+            _engine("push", name)
+        except OrlopError as error:
+            raise OrlopError(
+                error.message,
+                f"Run `docker login {registry_of(name)}` if it wants a login. "
+                "With no registry in `image:`, Orlop carries the image itself.",
+            ) from error
+        finally:
+            with suppress(OrlopError):  # This engine may be a node's too, and have a container of it.
+                _engine("rmi", image)
     return {"image": image, "pull": "missing"}
 
 

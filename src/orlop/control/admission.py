@@ -76,10 +76,10 @@ def _check_volumes(state: State, service: Service, spec: ServiceSpec) -> list[st
     notes = []
     for slot in range(1, slots + 1):
         for data in slot_data(service.app, spec, slot):
-            if is_folder(data.name):
-                continue
             if any(copy.exists for copy in volumes.copies(state, data.name)):
                 _check_copies(state, service, spec, slot, data)
+            elif is_folder(data.name):
+                continue
             elif data.mount.external:
                 raise Conflict(
                     f"{service.name} needs the external volume {data.name}, which no node has",

@@ -12,7 +12,7 @@ from orlop.model.errors import Conflict, NotFound
 from orlop.model.node import VolumeReport
 from orlop.model.records import Intent, Service, Task, Volume
 from orlop.model.spec import ServiceSpec
-from orlop.model.volumes import is_folder, is_local_data, slot_data
+from orlop.model.volumes import is_local_data, slot_data
 
 
 class Tie(NamedTuple):
@@ -185,7 +185,7 @@ def forget(state: State, name: str, node: str = "", *, removed: bool = False) ->
     check_unused(state, volume)
     machine = machines(state, [volume.node])
     for copy in [copy for copy in state.copies_of[name] if machines(state, [copy.node]) == machine]:
-        if copy.exists and not removed and not is_folder(name):
+        if copy.exists and not removed:
             state.put(replace(copy, pinned=False, forgotten=True, service="", slot=0))
         else:
             state.delete(copy)

@@ -128,6 +128,12 @@ class Trial(Message, frozen=True):
     ports: tuple[tuple[str, int, str], ...] = ()  # Each must be free: address, port and protocol.
 
 
+class TryPorts(Message, frozen=True):
+    """For balanced ports, which every node takes whether or not it gets a task."""
+
+    ports: tuple[tuple[str, int, str], ...]
+
+
 class ListVolumes(Message, frozen=True):
     pass
 
@@ -150,7 +156,15 @@ class RemoveStrangers(Message, frozen=True):
 
 
 Errand = (
-    ReadLogs | Execute | Trial | ListVolumes | ExportVolume | ImportVolume | RemoveVolume | RemoveStrangers
+    ReadLogs
+    | Execute
+    | Trial
+    | TryPorts
+    | ListVolumes
+    | ExportVolume
+    | ImportVolume
+    | RemoveVolume
+    | RemoveStrangers
 )
 
 

@@ -11,9 +11,10 @@ from orlop.control.state import State
 from orlop.control.volumes import note_reported
 from orlop.model.errors import OrlopError, Unavailable
 from orlop.model.node import VolumeReport
-from orlop.model.spec import Deployment, ServiceSpec
+from orlop.model.spec import Deployment, Port, ServiceSpec
 from orlop.model.views import Changes
-from orlop.model.wire import Bundle, ListVolumes, Trial
+from orlop.model.volumes import is_local_data
+from orlop.model.wire import Bundle, ListVolumes, Trial, TryPorts
 from orlop.server.context import Context
 
 _MOST_NODES_TRIED = 8  # For each service.
@@ -39,7 +40,7 @@ async def refresh_volumes(server: Context) -> None:
 
 
 def uses_volumes(deployment: Deployment) -> bool:
-    return any(mount.kind == "volume" for spec in deployment.app.services for mount in spec.task.mounts)
+    return any(is_local_data(mount) for spec in deployment.app.services for mount in spec.task.mounts)
 
 
 async def try_out(server: Context, deployment: Deployment, plan: Changes) -> None:
@@ -49,6 +50,12 @@ async def try_out(server: Context, deployment: Deployment, plan: Changes) -> Non
         if step.node and step.app == plan.app and step.node in server.agents.links:
             nodes.setdefault(step.service, {})[step.node] = None
     ours = await server.writer.read(_published)
+    await _all(
+        _try_on(server, node, spec, TryPorts(ports))
+        for spec in deployment.app.services
+        if (ports := _new_ports((port for port in spec.task.ports if port.balanced), ours))
+        for node in list(server.agents.links)[:_MOST_NODES_ASKED]
+    )
     await _all(
         _try_on(server, node, spec, _trial(deployment, spec, ours))
         for spec in deployment.app.services
@@ -66,25 +73,30 @@ def _published(state: State) -> set[tuple[int, str]]:
     return {(port.published, port.protocol) for r in revisions if r.id in used for port in r.spec.task.ports}
 
 
-def _trial(deployment: Deployment, spec: ServiceSpec, ours: set[tuple[int, str]]) -> Trial:
-    ports = tuple(
+def _new_ports(ports: Iterable[Port], ours: set[tuple[int, str]]) -> tuple[tuple[str, int, str], ...]:
+    return tuple(
         (port.host_ip, port.published, port.protocol)
-        for port in spec.task.ports
-        if (port.balanced or port.fixed) and (port.published, port.protocol) not in ours
+        for port in ports
+        if (port.published, port.protocol) not in ours
     )
+
+
+def _trial(deployment: Deployment, spec: ServiceSpec, ours: set[tuple[int, str]]) -> Trial:
+    ports = _new_ports((port for port in spec.task.ports if port.balanced or port.fixed), ours)
     contents = {file.content: deployment.contents[file.content] for file in spec.task.files}
     return Trial(Bundle(deployment.app.name, spec, contents, deployment.logins.get(spec.task.image)), ports)
 
 
-async def _try_on(server: Context, node: str, spec: ServiceSpec, trial: Trial) -> None:
+async def _try_on(server: Context, node: str, spec: ServiceSpec, trial: Trial | TryPorts) -> None:
     if link := server.agents.links.get(node):
-        link.trial_blobs.update(
-            filter(None, (spec.task.image_blob, *(mount.blob for mount in spec.task.mounts)))
-        )
+        if isinstance(trial, Trial):
+            link.trial_blobs.update(
+                filter(None, (spec.task.image_blob, *(mount.blob for mount in spec.task.mounts)))
+            )
         try:
             await server.channels.ask(node, trial)
         except OrlopError as error:
-            if link.closed.done():
+            if link.closed.done() or (isinstance(trial, TryPorts) and isinstance(error, Unavailable)):
                 return  # The node is at fault and not the deploy, which may well run elsewhere.
             raise type(error)(f"{spec.name} cannot start on {node}: {error.message}", error.hint) from error
 

@@ -99,8 +99,6 @@ def _note_import(state: State, name: str, node: str) -> dict[str, str]:
     """Data that is imported is wanted, even if an earlier copy there was given up."""
     if (volume := state.volumes.get(f"{node}/{name}")) and volume.forgotten:
         state.put(msgspec.structs.replace(volume, forgotten=False))
-    if is_folder(name) and not volumes.copies(state, name):
-        volumes.claim(state, name.partition(":")[0], node, [name], pin=True)
     state.record("volume", f"volume {name} was imported", node=node)
     return {"pinned_to": next((copy.node for copy in state.copies_of[name] if copy.pinned), "")}
 

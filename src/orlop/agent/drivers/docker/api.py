@@ -228,6 +228,13 @@ def half_close(stream: Stream) -> None:
         connection.transport.write_eof()
 
 
+def end_with_output(stream: Stream) -> None:
+    """asyncio would report the end only once all input is sent, and Docker never takes the rest of it."""
+    connection = stream._resp and stream._resp.connection
+    if connection and connection.protocol and connection.transport:
+        vars(connection.protocol)["eof_received"] = connection.transport.abort
+
+
 def _make_client(address: Address) -> aiodocker.Docker:
     if not address.url.startswith(("unix://", "tcp://", "http://", "https://")):
         raise Unavailable(

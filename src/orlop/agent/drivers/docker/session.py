@@ -7,7 +7,7 @@ from typing import Self
 from aiodocker.stream import Stream
 
 from orlop.agent.drivers.base import Command
-from orlop.agent.drivers.docker.api import Api, Refused, half_close, route
+from orlop.agent.drivers.docker.api import Api, Refused, end_with_output, half_close, route
 from orlop.model.errors import Unavailable
 
 
@@ -17,6 +17,7 @@ class ExecSession:
         self._id = exec_id
         self._stream = stream
         self._takes_input = True
+        end_with_output(stream)
 
     @classmethod
     async def begin(cls, api: Api, container_id: str, command: Command) -> Self:

@@ -23,6 +23,7 @@ from orlop.model.spec import Mount
 EMPTY_IMAGE = "localhost/orlop-empty"
 
 _MOUNTED_AT = "/volume"
+_END_OF_TAR = bytes(1024)
 _NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]*")
 _ANONYMOUS = re.compile(r"[0-9a-f]{64}")
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "ceph", "glusterfs")
@@ -90,6 +91,10 @@ class Volumes:
 
     async def remove(self, name: str) -> None:
         await self._require(name)
+        users = await self._api.containers(stopped_too=True, volume=[name])
+        if all(map(self._is_remains, users)):
+            for user in users:
+                await self._api.delete(route("containers", user["Id"]), v=True)
         try:
             await self._api.delete(route("volumes", name))
         except Refused as error:
@@ -123,7 +128,7 @@ class Volumes:
         try:
             await self.create(name)
             async with self._helper(name) as archive:
-                await self._unpack(archive, _MOUNTED_AT, tars.joined(head, tar))
+                await self._unpack_whole(archive, tars.joined(head, tar))
                 # Docker skips the entry for the top folder, whose owner an image's user depends on.
                 if entries and tars.is_top(entries[0]):
                     entries[0].name, entries[0].pax_headers = _MOUNTED_AT.lstrip("/"), {}
@@ -146,6 +151,12 @@ class Volumes:
                 with suppress(Refused):  # Its removal has begun.
                     await self._api.delete(route("containers", helper["Id"]))
 
+    def _is_remains(self, container: Json) -> bool:
+        """Whether it is a finished task's, which is kept only for its logs."""
+        labels = container["Labels"] or {}
+        mark = marks.digest(self._site.owner, labels.get(marks.TASK, ""))
+        return container["State"] in ("exited", "stopped") and container["Names"][0].endswith(mark)
+
     async def _require(self, name: str) -> Json:
         if volume := await self.find(name):
             return volume
@@ -160,6 +171,28 @@ class Volumes:
     async def _is_empty(self, name: str) -> bool:
         async with aclosing(self._download(name)) as tar:
             return all(map(tars.is_top, tars.first_entries(await tars.head(tar))))
+
+    async def _unpack_whole(self, archive: str, tar: AsyncIterator[bytes]) -> None:
+        """An engine takes a tar that stops between two files, as from a broken pipe, for a whole one."""
+        ending: bytes | None = None
+
+        async def watched() -> AsyncIterator[bytes]:
+            nonlocal ending
+            last = b""
+            async for chunk in tar:
+                last = (last + chunk)[-len(_END_OF_TAR) :]
+                yield chunk
+            ending = last
+
+        try:
+            await self._unpack(archive, _MOUNTED_AT, watched())
+            # The engine may answer as soon as it has seen the tar's end.
+            is_cut_short = ending not in (None, _END_OF_TAR)
+        except Refused as error:
+            if not (is_cut_short := "unexpected EOF" in error.reason):
+                raise
+        if is_cut_short:
+            raise Invalid("the tar is cut short", "Check that its export ran to the end")
 
     async def _unpack(self, archive: str, path: str, tar: bytes | AsyncIterator[bytes]) -> None:
         # Unless told not to, Podman gives every file to the container's user.
