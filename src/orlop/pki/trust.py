@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import os
 import socket
 import ssl
 from typing import NamedTuple
@@ -70,6 +71,8 @@ def fingerprint_of(certificate_der: bytes) -> str:
 
 def unreachable(target: Target, error: BaseException) -> Unavailable:
     cause = getattr(error, "strerror", None) or str(error) or "no answer"
+    if cause.startswith("Connect call failed") and isinstance(error, OSError) and error.errno:
+        cause = os.strerror(error.errno)  # asyncio's wording leaves out the cause.
     return Unavailable(
         f"cannot reach the server at {target.url}: {cause}",
         "Check that it is running, and that the address is right and not behind a firewall.",
