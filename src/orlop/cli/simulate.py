@@ -95,7 +95,7 @@ def simulate(
         fleet.add_snapshot(live)
     _add_nodes(fleet, nodes, **alike)
     has_project = project != ProjectOptions() or not (trace or snapshot)
-    app = _app(project) if has_project else None
+    app = _app(project, local=snapshot and Client().cluster().local) if has_project else None
     arrivals = read_trace(trace, _warn) if trace else []
     scenario = Scenario(fleet, live, app, arrivals, (), until, start_time, job_time, seed)
     scenario = _with_faults(scenario, faults, fault_file)
@@ -106,9 +106,8 @@ def simulate(
     comparison = Comparison(len(fleet.nodes), scenario.resources, scenario.duration_s, seed, outcomes)
     (show_json if as_json else _show)(comparison)
     if html:
-        work = " and ".join(
-            filter(None, (live and "the live cluster", app and app.name, trace and trace.name))
-        )
+        parts = ["the live cluster" if live else "", app.name if app else "", trace.name if trace else ""]
+        work = " and ".join(filter(None, parts))
         html.write_text(
             report.render(comparison, [found.timeline for found in runs], work), "utf-8", "replace"
         )
@@ -151,8 +150,8 @@ def _add_nodes(
         raise Invalid("there are no nodes to simulate", "Give --nodes N, --nodes FILE or --snapshot.")
 
 
-def _app(project: ProjectOptions) -> AppSpec:
-    translation = translate(load(project), local=False)
+def _app(project: ProjectOptions, *, local: bool) -> AppSpec:
+    translation = translate(load(project), local=local)
     print_warnings(translation.warnings)
     return translation.deployment.app
 
@@ -165,7 +164,7 @@ def _with_faults(scenario: Scenario, texts: tuple[str, ...], path: Path | None) 
 
 def _check(scenario: Scenario) -> None:
     duration_s = scenario.duration_s
-    if scenario.until_s == 0 or not 1 <= duration_s <= _LONGEST_S:
+    if not 1 <= duration_s <= _LONGEST_S:
         raise Invalid("a simulation lasts from a second to twenty years", "Set its end with --until.")
     for fault in scenario.faults:
         if fault.time_s > duration_s:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from orlop.model.spec import HealthCheck, Mount, Network, ServiceSpec, TaskSpec
 from orlop.model.status import TaskState
-from orlop.model.views import NodeView, PoolView, VolumeView
+from orlop.model.views import NodeView, PoolView
 
 
 class PlacedTask(Struct, frozen=True):
@@ -23,10 +23,18 @@ class RunningService(Struct, frozen=True):
     tasks: list[PlacedTask]
 
 
+class PinnedVolume(Struct, frozen=True):
+    name: str
+    node: str
+    app: str
+    service: str  # With `slot`, set for a volume that the image declares.
+    slot: int
+
+
 class Snapshot(Struct, frozen=True):
     pools: list[PoolView]
     nodes: list[NodeView]
-    volumes: list[VolumeView]  # Those that slots are pinned to.
+    volumes: list[PinnedVolume]
     services: list[RunningService]
 
 

@@ -37,7 +37,7 @@ def number(text: str, mark: str = ".") -> float:
     if _EITHER.fullmatch(plain):
         if not mark:
             whole, fraction = re.split("[.,]", plain)
-            hint = f"Write {whole}{fraction} or {whole}.{fraction}0."
+            hint = f"Write {whole}{fraction} or, for the fraction, add a fourth decimal."
             raise Invalid(f"{text!r} could be a fraction or a whole number", hint)
         plain = plain if mark in plain else re.sub("[.,]", "", plain)
     elif grouped := _GROUPED.fullmatch(plain):
@@ -77,7 +77,7 @@ def seconds(text: str, mark: str = ".") -> float:
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3])
     if not text[-1:].isalpha():
         return amount(text, mark)
-    return parse_duration(text.lower().replace(" ", "").replace("min", "m"))
+    return parse_duration(text.lower().replace(" ", "").replace("min", "m").replace(mark or ".", "."))
 
 
 def is_date(text: str) -> bool:

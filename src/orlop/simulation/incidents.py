@@ -8,7 +8,7 @@ from orlop.control import apps, nodes
 from orlop.control.core import Plan
 from orlop.control.state import State
 from orlop.control.tasks import is_ready, may_be_running
-from orlop.model.errors import Invalid, NotFound
+from orlop.model.errors import Conflict, Invalid, NotFound
 from orlop.model.records import Availability, Intent, Service, Task
 from orlop.model.status import Desired, TaskState
 from orlop.model.views import NodeChange
@@ -47,7 +47,7 @@ class Incidents:
         incident = _Incident(fault, self._world.now)
         try:
             hit = self._inflict(fault)
-        except (Invalid, NotFound) as error:
+        except (Conflict, Invalid, NotFound) as error:
             hit, incident.note = [], error.message
         for task in hit:
             incident.awaited.setdefault(task.service, set()).add(task.slot)

@@ -1,6 +1,6 @@
 """Puts a snapshot's work back on the nodes where it was."""
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from orlop.control.rollouts import add_revision, roll_to
 from orlop.control.state import State
@@ -14,8 +14,7 @@ RESTORED = "it was there in the snapshot"
 def restore_work(state: State, snapshot: Snapshot) -> None:
     """A deploy would check and place it afresh, so the records are written as they were."""
     for volume in snapshot.volumes:
-        key = f"{volume.node}/{volume.name}"
-        state.put(Volume(key, volume.name, volume.node, volume.app, pinned=True, exists=True))
+        state.put(Volume(f"{volume.node}/{volume.name}", pinned=True, exists=True, **asdict(volume)))
     for found in snapshot.services:
         service = _restore_service(state, found)
         for task in found.tasks:

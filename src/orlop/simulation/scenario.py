@@ -44,10 +44,12 @@ class Scenario:
     @property
     def duration_s(self) -> float:
         """The same for every strategy, or their means could not be compared."""
+        if self.until_s is not None:
+            return self.until_s
         ends = [arrival.time_s + (arrival.lifetime_s or 0) for arrival in self.arrivals]
         ends += [fault.time_s + (fault.for_s or 0) for fault in self.faults]
         ends += [self.job_s for _, spec in self.specs() if spec.mode.is_job]
-        return self.until_s or max(ends, default=0) + self.start_s + _AFTERMATH_S
+        return max(ends, default=0) + self.start_s + _AFTERMATH_S
 
     @property
     def resources(self) -> dict[str, float]:

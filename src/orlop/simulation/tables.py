@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,9 @@ IGNORED = "ignored"  # What a column means when it is known, and of no use here.
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 30
-_BLANKS = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+_BLANKS = {"-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+_TOTALS = {"total", "totals", "sum", "subtotal", "grand total"}
+_WORD_COLUMNS = ("name", "zone", "pool", "label.")  # Here "na" may well be North America.
 _FAMILY = re.compile(r"(label|resource)s?[.:] ?(.+)", re.I)
 _RESOURCE_UNITS = {"cpu_milli": 0.001, "memory_mib": 2**20, "memory_gib": 2**30}
 
@@ -71,8 +74,10 @@ class Row:
             for column in (column for column in columns if column in self.values):
                 if name in found:
                     raise self.error(f"{self.values[column]!r} gives {name} a second time", column=column)
-                parse = cells.size if column == "memory" else cells.amount
-                found[name] = self.get(column, parse, 0.0) * _RESOURCE_UNITS.get(column, 1)
+                if column == "memory" or (name == "memory" and self.values[column][-1].isalpha()):
+                    found[name] = self.get(column, cells.size, 0.0)
+                else:
+                    found[name] = self.get(column, cells.amount, 0.0) * _RESOURCE_UNITS.get(column, 1)
         return {name: round(amount, 3) for name, amount in found.items() if amount}
 
 
@@ -89,7 +94,7 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise Invalid(f"{path} is not a text file", "Unpack it, or save it as CSV in UTF-8.")
     text = re.sub(r"\r+\n?", "\n", text.rstrip("\x1a"))
-    return re.sub("[\ufeff\u200b]", "", re.sub("[\xa0\u202f\u2009]", " ", text))
+    return re.sub("[\ufeff\u200b]", "", unicodedata.normalize("NFKC", text))
 
 
 def column_of(heading: str, columns: Mapping[str, str]) -> str:
@@ -114,16 +119,31 @@ def read_rows(path: Path, columns: Mapping[str, str], warn: Warn) -> Iterator[Ro
     texts = {text for _, record in records for text in record}
     mark = cells.decimal_mark(texts, "." if delimiter == "," and not _has_commas(texts) else "")
     width = max(index for index, heading in enumerate(header) if heading) + 1
+    blanked: set[str] = set()
     for line, record in records:
-        if record == header:
-            continue  # Files were joined end to end.
-        if any(record[width:]):
-            hint = f"Put quotes round a value that contains {delimiter!r}."
-            raise Invalid(f"{path}:{line}: {record[-1][:80]!r} lies beyond the last column", hint)
-        values = {name: record[i] for i, name in used if i < len(record) and record[i].lower() not in _BLANKS}
-        if len(record) == 1 < width:
-            raise Invalid(f"{path}:{line}: {record[0][:80]!r} is not a row", "Begin a note with #.")
-        yield Row(f"{path}:{line}", values, headings, mark)
+        place = f"{path}:{line}"
+        if not _is_data(place, record, header, width, warn):
+            continue
+        values = {name: record[index] for index, name in used if index < len(record) and record[index]}
+        for name, text in list(values.items()):
+            if text.lower() in _BLANKS and not name.startswith(_WORD_COLUMNS):
+                del values[name]
+                if name not in blanked:
+                    blanked.add(name)
+                    warn(f"{place}: {headings[name]}: {text!r} is read as an empty cell, here and below")
+        yield Row(place, values, headings, mark)
+
+
+def _is_data(place: str, record: list[str], header: list[str], width: int, warn: Warn) -> bool:
+    if record[0].lower().rstrip(":") in _TOTALS:
+        warn(f"{place}: {record[0]!r} is taken for a row of totals, and is left out")
+        return False
+    if beyond := next(filter(None, record[width:]), ""):
+        hint = "Put quotes round a value that contains the delimiter."
+        raise Invalid(f"{place}: {beyond[:80]!r} lies beyond the last column", hint)
+    if len(record) == 1 < width:
+        raise Invalid(f"{place}: {record[0][:80]!r} is not a row", "Begin a note with #.")
+    return record != header  # It comes again where files were joined end to end.
 
 
 def _has_commas(texts: set[str]) -> bool:

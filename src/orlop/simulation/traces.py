@@ -1,6 +1,7 @@
 """Reads a trace: which work arrives when, and how long it runs."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -73,11 +74,17 @@ def _arrival(row: Row, resources: Mapping[str, float]) -> Arrival:
         resources,
         _lifetime(row, time_s),
         row.get("count", _count, 1),
-        re.sub(r"[^A-Za-z0-9_.-]+", "-", row.values.get("name", "")).strip(".-")[:100],
+        _name(row.values.get("name", "")),
         row.get("kind", _kind, "service"),
         row.get("priority", cells.whole, 0),
         constraints,
     )
+
+
+def _name(text: str) -> str:
+    """As near as the name of a service can come. What has none is numbered when it arrives."""
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", plain).strip(".-")[:100]
 
 
 def _resources(row: Row) -> dict[str, float]:

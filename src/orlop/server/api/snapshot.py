@@ -5,9 +5,8 @@ from msgspec.structs import replace
 from orlop.control import views
 from orlop.control.state import State
 from orlop.model.records import Intent, Service
-from orlop.model.snapshot import PlacedTask, RunningService, Snapshot, outline
+from orlop.model.snapshot import PinnedVolume, PlacedTask, RunningService, Snapshot, outline
 from orlop.model.status import Desired
-from orlop.model.views import VolumeView
 from orlop.server.routing import Call, Routes
 
 routes = Routes()
@@ -23,7 +22,7 @@ def take_snapshot(state: State) -> Snapshot:
         [views.pool_view(state, state.pools[name]) for name in sorted(state.pools)],
         [views.node_view(state, state.nodes[name]) for name in sorted(state.nodes)],
         [
-            VolumeView(volume.name, volume.node, volume.app, "pinned", "")
+            PinnedVolume(volume.name, volume.node, volume.app, volume.service, volume.slot)
             for _, volume in sorted(state.volumes.items())
             if volume.pinned and not volume.forgotten
         ],
