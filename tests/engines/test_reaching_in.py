@@ -94,6 +94,15 @@ def test_exec_ends_with_a_command_that_leaves_its_input_unread(app):
     )
 
 
+def test_exec_ends_quietly_when_its_reader_does(app):
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with app.popen("exec", "web", "yes", **streams) as caller:
+        assert caller.stdout.readline() == b"y\n"
+        caller.stdout.close()
+
+        assert (caller.stderr.read(), caller.wait()) == (b"", 141)
+
+
 def test_exec_says_what_is_wrong(app):
     result = app.orlop("exec", "web", "nope", input="", check=False)
     assert result.returncode in (126, 127) and "not found" in result.stdout + result.stderr

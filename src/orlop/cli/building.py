@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,7 +23,7 @@ from orlop.cli.logins import registry_of
 from orlop.cli.output import say
 from orlop.client import Client
 from orlop.compose import Build
-from orlop.model.errors import NotFound, OrlopError, Unavailable
+from orlop.model.errors import Invalid, NotFound, OrlopError, Unavailable
 from orlop.model.spec import ServiceSpec
 
 _KEPT_LOCAL_TAGS = 12  # A little over the revisions that a service keeps.
@@ -37,9 +37,8 @@ def with_built_images(
         service: build.image or re.sub(r"[^a-z0-9]+", "-", f"{app}-{service}".lower())
         for service, build in builds.items()
     }
-    needs = {service: _services_built_on(build) & builds.keys() for service, build in builds.items()}
     changes: dict[str, dict[str, Any]] = {}
-    for service in TopologicalSorter(needs).static_order():
+    for service in build_order(specs, builds):
         build, name = builds[service], names[service]
         say(f"Building {service}")
         image_id = _build(service, build, name, names)
@@ -55,6 +54,19 @@ def with_built_images(
         replace(spec, task=replace(spec.task, **changes.get(spec.name, by_image.get(spec.task.image, {}))))
         for spec in specs
     )
+
+
+def build_order(specs: tuple[ServiceSpec, ...], builds: Mapping[str, Build]) -> list[str]:
+    """Older files say with `depends_on` that one image is built FROM another, so that is followed too."""
+    needed = {service: _services_built_on(build) for service, build in builds.items()}
+    hinted = {spec.name: {dependency.service for dependency in spec.depends_on} for spec in specs}
+    for graph in (
+        {name: hinted.get(name, set()) | needed.get(name, set()) for name in hinted | needed},
+        needed,
+    ):
+        with suppress(CycleError):
+            return [service for service in TopologicalSorter(graph).static_order() if service in builds]
+    raise Invalid("the services' `additional_contexts` form a cycle, so none can be built first")
 
 
 def _services_built_on(build: Build) -> set[str]:

@@ -65,7 +65,11 @@ def execute(
     ):
         threading.Thread(target=_copy_input, args=(session,), daemon=True).start()
         for stream, data in session:
-            click.echo(data, nl=False, err=stream == 2)
+            try:
+                click.echo(data, nl=False, err=stream == 2)
+            except BrokenPipeError:  # Further up, it would pass for the server's connection.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+                sys.exit(128 + signal.SIGPIPE)
     sys.exit(session.exit_code)
 
 

@@ -18,7 +18,7 @@ from orlop.model.validation import suggestion
 def complete(client: Client, translation: Translation, *, upload: bool) -> Deployment:
     """Without `upload`, the cluster and registries get nothing, and the result is good for a plan only."""
     app = translation.deployment.app
-    specs = with_shipped_files(client if upload else None, app.services, translation.directory)
+    specs = with_shipped_files(client if upload else None, translation.deployment, translation.directory)
     if translation.builds:
         specs = with_built_images(client, app.name, specs, translation.builds, upload=upload)
     pulled = {spec.task.image for spec in specs if spec.task.image and spec.task.pull != "never"}

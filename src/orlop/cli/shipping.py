@@ -5,7 +5,7 @@ import os
 import stat
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -15,22 +15,29 @@ from orlop.cli.output import say
 from orlop.client import Client
 from orlop.model.errors import Invalid
 from orlop.model.limits import MAX_SHIPPED_BYTES
-from orlop.model.spec import Mount, ServiceSpec
+from orlop.model.spec import Deployment, Mount, ServiceSpec
 from orlop.model.units import format_size
 
 _ENTRY_BYTES = 512
 
 
 def with_shipped_files(
-    client: Client | None, specs: tuple[ServiceSpec, ...], directory: Path
+    client: Client | None, deployment: Deployment, directory: Path
 ) -> tuple[ServiceSpec, ...]:
+    specs = deployment.app.services
+    secrets = {
+        deployment.contents[file.content]: file.name
+        for spec in specs
+        for file in spec.task.files
+        if file.secret
+    }
     blobs: dict[str, str] = {}
 
     def shipped(mount: Mount) -> Mount:
         if mount.kind != "project" or mount.local_path:
             return mount
         if mount.source not in blobs:
-            blobs[mount.source] = _ship(client, directory / mount.source, mount.source)
+            blobs[mount.source] = _ship(client, directory / mount.source, mount.source, secrets)
         return replace(mount, blob=blobs[mount.source])
 
     return tuple(
@@ -49,10 +56,13 @@ def upload(client: Client | None, file: IO[bytes], what: str) -> str:
     return digest.hexdigest()
 
 
-def _ship(client: Client | None, path: Path, source: str) -> str:
+def _ship(client: Client | None, path: Path, source: str, secrets: Mapping[bytes, str]) -> str:
     with tempfile.TemporaryFile() as file:
         try:
-            _pack(path.resolve(), source, file)
+            root = path.resolve()
+            paths = _list(root, source)
+            _warn_of_secrets(paths, secrets)
+            _pack(root, paths, file)
         except OSError as error:
             raise Invalid(
                 f"cannot ship {source}: {error.filename or path}: {error.strerror}",
@@ -61,9 +71,24 @@ def _ship(client: Client | None, path: Path, source: str) -> str:
         return upload(client, file, source)
 
 
-def _pack(root: Path, source: str, file: IO[bytes]) -> None:
+def _warn_of_secrets(paths: list[Path], secrets: Mapping[bytes, str]) -> None:
+    """A mount of the whole project takes a secret's own file along."""
+    sizes = {len(content) for content in secrets if content}
+    for path in paths if sizes else ():
+        status = path.lstat()
+        if (
+            stat.S_ISREG(status.st_mode)
+            and status.st_size in sizes
+            and (name := secrets.get(path.read_bytes()))
+        ):
+            say(
+                f"warning: {path} holds the secret {name}, and mounted project files are stored unencrypted. "
+                "Move it out of the mounted folder."
+            )
+
+
+def _pack(root: Path, paths: list[Path], file: IO[bytes]) -> None:
     """Equal content gives an equal tar, or every deploy from a fresh clone would restart the service."""
-    paths = _list(root, source)
     with tarfile.open(fileobj=file, mode="w") as tar:
         if not paths:  # As under Compose, what is missing becomes an empty folder.
             entry = tarfile.TarInfo("root")

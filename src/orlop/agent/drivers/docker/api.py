@@ -231,7 +231,7 @@ def half_close(stream: Stream) -> None:
 def end_with_output(stream: Stream) -> None:
     """asyncio would report the end only once all input is sent, and Docker never takes the rest of it."""
     connection = stream._resp and stream._resp.connection
-    if connection and connection.protocol and connection.transport:
+    if connection and connection.transport:
         vars(connection.protocol)["eof_received"] = connection.transport.abort
 
 
