@@ -3,6 +3,7 @@ from dataclasses import dataclass, field
 from orlop.pki.sealing import Sealer
 from orlop.server.agents import Agents
 from orlop.server.channels import Channel, Channels
+from orlop.server.config import Config
 from orlop.server.watch import Watch
 from orlop.server.writer import Writer
 from orlop.store.blobs import Blobs
@@ -18,6 +19,7 @@ class Context:
     watch: Watch
     sealer: Sealer
     blobs: Blobs
+    config: Config
     local: bool
     fingerprint: str = ""  # This and the address go into the tokens that the server makes.
     address: str = ""

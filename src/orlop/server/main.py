@@ -9,15 +9,12 @@ import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 import structlog
 from aiohttp import web
 
 from orlop.control.pruning import needed_blobs
-from orlop.control.settings import Settings
 from orlop.model.errors import Conflict, Invalid, Unavailable
 from orlop.model.files import claim_folder
 from orlop.pki.authority import Authority
@@ -26,7 +23,9 @@ from orlop.pki.trust import is_loopback, join_address, split_address
 from orlop.server.agents import Agents
 from orlop.server.api import ROUTES
 from orlop.server.channels import Channels
+from orlop.server.config import Config
 from orlop.server.context import Context
+from orlop.server.duties import DUTIES
 from orlop.server.routing import build_app
 from orlop.server.tokens import write_token_files
 from orlop.server.watch import Watch
@@ -35,22 +34,14 @@ from orlop.store.base import Store
 from orlop.store.blobs import Blobs
 from orlop.store.sqlite import SqliteStore
 
+__all__ = ["Config", "running", "tune_process"]
+
 _CHORES_INTERVAL_S = 600
 _UNCLAIMED_BLOB_S = 3600  # How long an upload may wait for its deploy.
 _RENEW_AFTER_S = 30 * 86400
 _TLS_RECORD_BYTES = 17 * 1024
 
 log = structlog.get_logger()
-
-
-@dataclass(frozen=True)
-class Config:
-    directory: Path
-    listen: str
-    advertise: str = ""  # HOST or HOST:PORT, as agents and clients reach this server.
-    tls: bool = False  # On loopback too. Anywhere else it is always on.
-    local: bool = False
-    settings: Settings = field(default_factory=Settings)
 
 
 @asynccontextmanager
@@ -76,6 +67,7 @@ async def running(config: Config, store: Store | None = None) -> AsyncIterator[C
             work = [
                 group.create_task(writer.run()),
                 group.create_task(_do_chores(server, authority, tls, hosts)),
+                *(group.create_task(duty(server)) for duty in DUTIES),
             ]
             try:
                 await write_token_files(server, config.directory)
@@ -92,7 +84,7 @@ def _assemble(config: Config, writer: Writer) -> Context:
         sealer.open(content)  # With the wrong key, refuse to start, rather than fail each task in turn.
     agents = Agents(writer, sealer)
     blobs = Blobs(config.directory / "blobs")
-    return Context(writer, agents, Channels(agents), Watch(writer), sealer, blobs, config.local)
+    return Context(writer, agents, Channels(agents), Watch(writer), sealer, blobs, config, config.local)
 
 
 @asynccontextmanager

@@ -1,0 +1,16 @@
+"""The background work of a leader.
+
+Each duty is started when this server begins to lead, and cancelled when it stops. Every term has a context
+and a writer of its own, so a duty keeps nothing from one term to the next but what it has committed.
+A duty runs up to its first wait before any request is answered. One that raises ends the server, so it
+must catch `Unavailable`, which any write may meet.
+"""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from orlop.server.context import Context
+
+Duty = Callable[[Context], Coroutine[Any, Any, None]]
+
+DUTIES: list[Duty] = []
