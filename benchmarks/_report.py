@@ -29,12 +29,19 @@ class Report:
         self._section = title
 
     def figure(
-        self, name: str, value: float, unit: str, at_least: float | None = None, digits: int = 0
+        self,
+        name: str,
+        value: float,
+        unit: str,
+        at_least: float | None = None,
+        digits: int = 0,
+        at_most: float | None = None,
     ) -> None:
         line = f"  {name:44}{value:>12,.{digits}f} {unit}"
-        if at_least is not None:
-            line += f"  (target {at_least:,.{digits}f}: {'met' if value >= at_least else 'MISSED'})"
-            if value < at_least:
+        if (target := at_most if at_least is None else at_least) is not None:
+            is_met = value <= target if at_least is None else value >= target
+            line += f"  (target {target:,.{digits}f}: {'met' if is_met else 'MISSED'})"
+            if not is_met:
                 self._missed.append(f"{self._section}: {name}")
         print(line, flush=True)
 

@@ -20,8 +20,8 @@ PIB = 2**50
 
 
 def test_the_public_names():
-    names = ["Cluster", "Eviction", "Explanation", "Node", "Occupant", "Placement", "Request"]
-    assert orlop.placement.__all__ == names
+    names = ["Cluster", "Eviction", "Explanation", "Fleet", "MachineType", "Node", "Occupant", "Placement"]
+    assert orlop.placement.__all__ == [*names, "Request", "cheapest_fleet"]
 
 
 @pytest.mark.parametrize(
