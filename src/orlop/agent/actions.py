@@ -12,6 +12,7 @@ from orlop.agent.drivers.base import Command, Driver, Exit, Started
 from orlop.agent.health import Tracker, effective_check
 from orlop.agent.launching import Launcher
 from orlop.agent.memory import LocalTask
+from orlop.agent.network.network import Network
 from orlop.agent.probes import probe, run_inside
 from orlop.agent.supervisor import Action, Instruction, Supervisor
 from orlop.model.errors import CouldNotStart, NotFound, OrlopError, Unavailable
@@ -19,8 +20,6 @@ from orlop.model.spec import HealthCheck, Hook
 
 T = TypeVar("T")
 
-# Every node hears at the same moment that a task is leaving. This is their time to stop sending it traffic.
-_LEAVE_ROTATION_S = 1.0
 _RETRY_S = 2.0
 _LAST_LINES = 10
 _LAST_CHARACTERS = 2_000
@@ -34,6 +33,7 @@ class Actions:
         supervisor: Supervisor,
         drivers: Mapping[str, Driver],
         launcher: Launcher,
+        network: Network,
         address: str,
         most_at_once: int,
         changed: Callable[[], None],
@@ -41,6 +41,7 @@ class Actions:
         self._supervisor = supervisor
         self._drivers = drivers
         self._launcher = launcher
+        self._network = network
         self._address = address
         self._permit: AbstractAsyncContextManager[object] = (
             asyncio.Semaphore(most_at_once) if most_at_once else nullcontext()
@@ -95,7 +96,9 @@ class Actions:
         launch = await self._launcher.launch(task, bundle)
         async with self._permit:
             await driver.prepare(launch)
+            launch = await self._network.admit(launch)
             started = await driver.start(launch)
+        await self._network.started(launch)
         try:
             for hook in bundle.spec.task.post_start:
                 await _run_hook(driver, task.id, "post_start", hook)
@@ -138,8 +141,8 @@ class Actions:
     async def _stop(self, task: LocalTask) -> None:
         spec = self._supervisor.spec(task)
         signal, grace_s = (spec.task.stop_signal, spec.task.stop_grace_s) if spec else ("", 10)
-        if spec and task.status.endpoints and any(port.balanced for port in spec.task.ports):
-            await asyncio.sleep(_LEAVE_ROTATION_S)
+        if spec:
+            await self._network.leave_rotation(task.id, spec)
         for hook in spec.task.pre_stop if spec and task.run_id and task.driver in self._drivers else ():
             try:
                 async with asyncio.timeout(grace_s):

@@ -14,6 +14,7 @@ class Config:
     labels: dict[str, str] = field(default_factory=dict)
     drivers: tuple[str, ...] = ("docker",)
     engine: str | None = None
+    dns: tuple[str, ...] = ()  # Servers for names outside the cluster, in place of the machine's own.
     max_actions: int = 0
     min_free_disk_bytes: int = 500 * 2**20
     forwarder_directory: Path | None = None

@@ -14,6 +14,7 @@ import structlog
 from orlop.agent.drivers.base import Command, Driver, Session
 from orlop.agent.launching import Launcher
 from orlop.agent.memory import LocalTask
+from orlop.agent.network.network import Network
 from orlop.agent.supervisor import Supervisor
 from orlop.agent.uplink import Socket
 from orlop.model import wire
@@ -53,6 +54,7 @@ class Errands:
         supervisor: Supervisor,
         drivers: Mapping[str, Driver],
         launcher: Launcher,
+        network: Network,
         list_volumes: Callable[[], Awaitable[tuple[VolumeReport, ...]]],
         changed: Callable[[], None],
         next_change: Callable[[], Awaitable[object]],
@@ -60,6 +62,7 @@ class Errands:
         self._supervisor = supervisor
         self._drivers = drivers  # Those that are open.
         self._launcher = launcher
+        self._network = network
         self._list_volumes = list_volumes
         self._changed = changed
         self._next_change = next_change
@@ -128,9 +131,12 @@ class Errands:
                 )(name)
             case wire.RemoveStrangers():
                 self._supervisor.remove_strangers(time.monotonic())
+                self._network.forget_strangers()
                 self._changed()
                 while any(task.is_stranger for task in self._supervisor.tasks.values()):
                     await self._next_change()
+            case wire.Examine():
+                return await self._network.examine()
             case _:
                 assert_never(errand)
         return None

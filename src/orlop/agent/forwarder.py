@@ -18,7 +18,7 @@ from typing import Any
 
 ROUTES_SUFFIX = ".routes"
 WAKE = "wake"
-PROBLEMS = "problems"
+STATUS = "status"
 
 Address = tuple[str, int]
 Port = tuple[str, int, str]
@@ -157,13 +157,13 @@ def _read_routes(directory: Path) -> dict[Port, list[Address]]:
     latest = max(
         (routes for _, routes in files if routes["incarnation"] == incarnation), key=lambda r: r["order"]
     )
-    return {
-        (item["host_ip"], item["port"], item["protocol"]): [(host, port) for host, port in item["backends"]]
-        for item in latest["listeners"]
-    }
+    return {tuple(port): [tuple(each) for each in backends] for port, backends in latest["listeners"]}
 
 
-async def _apply(routes: dict[Port, list[Address]], ports: dict[Port, TcpPort | UdpPort]) -> list[str]:
+async def _apply(
+    routes: dict[Port, list[Address]], ports: dict[Port, TcpPort | UdpPort]
+) -> list[tuple[Port, str]]:
+    """Returns the ports that it could not open, and why."""
     for gone in ports.keys() - routes.keys():
         ports.pop(gone).close()
     problems = []
@@ -174,8 +174,7 @@ async def _apply(routes: dict[Port, list[Address]], ports: dict[Port, TcpPort | 
             try:
                 await port.open(host, number)
             except OSError as error:
-                cause = os.strerror(error.errno or 0)
-                problems.append(f"the published port {number}/{protocol} does not answer here: {cause}")
+                problems.append(((host, number, protocol), os.strerror(error.errno or 0)))
                 continue
         port.backends = backends
         ports[host, number, protocol] = port
@@ -195,14 +194,16 @@ async def _serve(directory: Path) -> None:
     said = None
     while routes := _read_routes(directory):
         problems = await _apply(routes, ports)
-        if problems != said:
+        if (status := {"open": list(ports), "problems": problems}) != said:
             with suppress(OSError):
-                (directory / PROBLEMS).write_text("\n".join(problems))
-                said = problems
+                (directory / f"{STATUS}.new").write_text(json.dumps(status))
+                (directory / f"{STATUS}.new").replace(directory / STATUS)
+                said = status
         with suppress(TimeoutError):
             async with asyncio.timeout(2 if problems else 30):
                 await woken.wait()
         woken.clear()
+    (directory / STATUS).unlink(missing_ok=True)
     os.close(fifo)
 
 

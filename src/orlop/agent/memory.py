@@ -11,7 +11,7 @@ from orlop.model.errors import Invalid
 from orlop.model.files import write_private
 from orlop.model.spec import HealthCheck
 from orlop.model.status import FINISHED, Desired, Failure, TaskStatus
-from orlop.model.wire import Bundle, Fence, Listener
+from orlop.model.wire import Bundle, Fence
 
 T = TypeVar("T")
 
@@ -40,6 +40,7 @@ class LocalTask(Struct, frozen=True, omit_defaults=True):
     fresh: bool = False
     ending: Failure = ""  # The failure for which it is being stopped.
     image_health: HealthCheck | None = None
+    address: str = ""  # On the cluster's network. It keeps it through all its attempts.
 
     @property
     def finished(self) -> bool:
@@ -49,7 +50,6 @@ class LocalTask(Struct, frozen=True, omit_defaults=True):
 class Memory(Struct, omit_defaults=True):
     fence: Fence | None = None
     tasks: dict[str, LocalTask] = {}
-    routes: dict[str, tuple[Listener, ...]] = {}
 
 
 class _Header(Struct):
@@ -73,7 +73,7 @@ class MemoryFiles:
         # Bundles first: one that no task needs is harmless, and a task without its bundle cannot restart.
         copies = {
             self._bundles: dict(bundles),
-            self._tasks: Memory(memory.fence, dict(memory.tasks), dict(memory.routes)),
+            self._tasks: Memory(memory.fence, dict(memory.tasks)),
         }
         return {path: copy for path, copy in copies.items() if copy != self._saved.get(path)}
 

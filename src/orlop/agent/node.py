@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 import structlog
+from msgspec.structs import replace
 
 from orlop.agent.actions import Actions
 from orlop.agent.config import Config
@@ -15,8 +16,8 @@ from orlop.agent.inventory import Inventory, make_drivers
 from orlop.agent.launching import Launcher
 from orlop.agent.machine import Machine, boot_id
 from orlop.agent.memory import MemoryFiles
+from orlop.agent.network.network import Network
 from orlop.agent.projects import Projects
-from orlop.agent.publishing import Publisher
 from orlop.agent.supervisor import Supervisor
 from orlop.model.errors import OrlopError, Unavailable
 from orlop.model.node import NodeFacts, VolumeReport
@@ -44,8 +45,8 @@ class Node:
         self.supervisor = Supervisor(*self._files.load(), self._drivers, boot_id())
         in_use = {task.driver for task in self.supervisor.tasks.values()} & self._drivers.keys()
         self._inventory = Inventory(config, machine, address, self._drivers, in_use)
-        self._publisher = Publisher(
-            config.forwarder_directory or config.directory / "forwarder", identity.name
+        self._network = Network(
+            config, identity.name, address, self.supervisor, self._drivers, self._network_changed
         )
         self._projects = Projects(config.directory, fetch_blob)
         gpus = [gpu.uuid for gpu in machine.gpus]
@@ -55,12 +56,19 @@ class Node:
         self._changed = asyncio.Event()
         self._flushed = asyncio.Event()
         self._actions = Actions(
-            self.supervisor, self._drivers, launcher, address, config.max_actions, self._changed.set
+            self.supervisor,
+            self._drivers,
+            launcher,
+            self._network,
+            address,
+            config.max_actions,
+            self._changed.set,
         )
         self.errands = Errands(
             self.supervisor,
             self._inventory.open,
             launcher,
+            self._network,
             self._list_volumes,
             self._changed.set,
             self._next_flush,
@@ -71,7 +79,8 @@ class Node:
         self._listener: Callable[[Report], None] | None = None
 
     def facts(self) -> NodeFacts:
-        return self._inventory.facts(self._publisher.problems(), cannot_save=self._cannot_save)
+        facts = self._inventory.facts(self._network.warnings(), cannot_save=self._cannot_save)
+        return replace(facts, network=self._network.facts())
 
     def report_to(self, listener: Callable[[Report], None] | None) -> None:
         """Nothing is kept for a server that is away: its next whole assignment shows what it has missed."""
@@ -80,18 +89,18 @@ class Node:
 
     def obey(self, orders: Orders) -> None:
         self.supervisor.obey(orders, time.monotonic())
-        self._publisher.publish(self.supervisor.memory)
+        self._network.obey(orders)
         self._changed.set()
 
     async def look_around(self) -> None:
         await self._inventory.refresh()
+        await self._network.begin()
         for name, driver in self._inventory.open.items():
             if time.monotonic() >= self._surveyed_at.get(name, -_SURVEY_S) + _SURVEY_S:
                 with suppress(OrlopError, TimeoutError):  # The inventory tells of a driver that is away.
                     found = await asyncio.wait_for(driver.survey(), _SURVEY_S)
                     self._surveyed_at[name] = time.monotonic()
                     self.supervisor.surveyed(name, found, time.monotonic())
-        self._publisher.wake()
         self._tell_inventory()
         self._changed.set()
 
@@ -100,9 +109,11 @@ class Node:
             group.create_task(self._keep_flushing())
             group.create_task(self._keep_looking())
             group.create_task(self._keep_pruning())
+            group.create_task(self._network.run())
 
     async def close(self) -> None:
         await self._actions.close()
+        self._network.close()
         await asyncio.gather(*(driver.close() for driver in self._drivers.values()))
 
     async def _keep_flushing(self) -> None:
@@ -117,7 +128,7 @@ class Node:
                 self._actions.begin(instruction)
             if report and self._listener:
                 self._listener(report)
-            self._publisher.publish(supervisor.memory)
+            self._network.wake()
             self._flushed.set()
             self._flushed = asyncio.Event()
             alarm = supervisor.next_alarm
@@ -157,6 +168,10 @@ class Node:
                     await driver.prune({spec.image for spec in specs})
             except (OrlopError, OSError) as error:
                 log.warning("pruning failed, and will be tried again", cause=str(error))
+
+    def _network_changed(self) -> None:
+        self._tell_inventory()
+        self._changed.set()
 
     def _volumes(self) -> tuple[VolumeReport, ...] | None:
         volumes = self._inventory.volumes

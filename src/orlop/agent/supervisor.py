@@ -96,12 +96,6 @@ class Supervisor:
             assigned = {assignment.id for assignment in orders.tasks}
             for task_id in [task_id for task_id in self.tasks if task_id not in assigned]:
                 self._judge_absent(task_id, now)
-            # The balanced ports of strangers are part of what a server with the wrong store must not stop.
-            strange = {f"{task.app}/{task.service}" for task in self.tasks.values() if task.is_stranger}
-            self.memory.routes = {key: found for key, found in self.memory.routes.items() if key in strange}
-        self.memory.routes = {
-            key: found for key, found in (self.memory.routes | orders.routes).items() if found
-        }
         self._drop_unused_bundles()
 
     def surveyed(self, driver: str, found: Iterable[Found], now: float) -> None:
@@ -117,13 +111,17 @@ class Supervisor:
 
     def remove_strangers(self, now: float) -> None:
         for task in [task for task in self.tasks.values() if task.is_stranger]:
-            self.memory.routes.pop(f"{task.app}/{task.service}", None)
             self._update(task.id, now, desired=Desired.REMOVE)
 
     def tick(self, now: float) -> None:
         for task_id in [task_id for task_id, time in self._alarms.items() if time <= now]:
             del self._alarms[task_id]
             self._advance(task_id, now)
+
+    def addressed(self, task_id: str, address: str) -> None:
+        if self._doing.get(task_id) is Action.START:
+            self.tasks[task_id] = replace(self.tasks[task_id], address=address)
+            self._report(task_id, ip=address)
 
     def started(self, task_id: str, started: Started, now: float) -> None:
         if self._finish(task_id, Action.START):

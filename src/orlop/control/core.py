@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from orlop.control import pruning, scheduler
+from orlop.control import network, pruning, scheduler
 from orlop.control.liveness import Liveness
 from orlop.control.settings import Settings
 from orlop.control.settling import settle
@@ -81,6 +81,7 @@ class Control:
 
     def plan(self) -> Plan:
         state = self.state
+        network.allot(state)  # First, since a node without a subnet may get no task that needs one.
         self._looked_at.update(settle(state))
         if abs(state.now - self._reviewed_at) >= _REVIEW_INTERVAL_S:
             self._reviewed_at = state.now
@@ -89,6 +90,7 @@ class Control:
         if abs(state.now - self._pruned_at) >= _PRUNE_INTERVAL_S:
             self._pruned_at = state.now
             pruning.prune_expired(state)
+        network.allot(state)
         pruning.prune_events(state)
         return Plan(self.sequence + 1, state.changes())
 

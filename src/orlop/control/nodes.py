@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from orlop.control.network import check_facts
 from orlop.control.requests import describe_node
 from orlop.control.state import State
 from orlop.control.tasks import is_lost, may_be_running
@@ -49,6 +50,8 @@ def join(state: State, request: JoinRequest, token: Token, *, beside_server: boo
 
 def check_node(node: Node) -> None:
     check_amounts("the node's amount", node.facts.resources)
+    if node.facts.network:
+        check_facts(node.facts.network)
     describe_node(node, None)  # The engine has checks of its own.
 
 

@@ -57,9 +57,9 @@ class Occupancy:
     def may_have_work_below(self, priority: int) -> bool:
         return any(other < priority for other in self._priorities)
 
-    def set_node(self, name: str, node: Node | None) -> None:
+    def set_node(self, name: str, node: Node | None, off_network: str) -> None:
         if node:
-            self.engine.set_node(describe_node(node, self._pools.get(node.pool)))
+            self.engine.set_node(describe_node(node, self._pools.get(node.pool), off_network))
         else:
             self.engine.remove_node(name)
 

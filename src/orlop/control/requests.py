@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from orlop import placement
+from orlop.model.network import cluster_networks
 from orlop.model.records import DEFAULT_POOL, Node, Pool, Service
 from orlop.model.spec import ServiceSpec
 
 
-def describe_node(node: Node, pool: Pool | None) -> placement.Node:
+def describe_node(node: Node, pool: Pool | None, off_network: str = "") -> placement.Node:
     facts = node.facts
     return placement.Node(
         node.id,
@@ -19,6 +20,7 @@ def describe_node(node: Node, pool: Pool | None) -> placement.Node:
         reserved_for=node.reserved_for,
         drivers=facts.drivers,
         platform=facts.platform,
+        off_network=off_network,
         attributes={
             "node.role": node.role,
             "node.hostname": facts.hostname or node.id,
@@ -43,6 +45,7 @@ def describe_service(service: Service, spec: ServiceSpec) -> placement.Request:
         user=service.owner,
         driver=task.driver,
         platform=task.platform,
+        networked=bool(cluster_networks(task)),
         ports=tuple((port.host_ip, port.published, port.protocol) for port in task.ports if port.fixed),
         max_per_node=wishes.max_per_node,
         affinity=service_ids(service.app, wishes.affinity),

@@ -98,6 +98,7 @@ def _likeness(state: State, service: Service) -> str:
             service.owner,
             task.driver,
             task.platform,
+            state.occupancy.request(service.revision).networked,
             task.ports,
             task.reservations,
             spec.placement,

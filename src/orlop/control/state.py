@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from orlop.control.agenda import Agenda
 from orlop.control.index import Index
+from orlop.control.leases import Leases, is_node
 from orlop.control.occupancy import Occupancy
 from orlop.control.requests import service_ids
 from orlop.control.settings import Settings
@@ -20,9 +21,11 @@ from orlop.model.records import (
     App,
     Availability,
     Cluster,
+    ClusterNetwork,
     Content,
     Event,
     Intent,
+    Lease,
     Node,
     Pool,
     Receipt,
@@ -54,6 +57,8 @@ class State:
         self.clusters: dict[str, Cluster] = {}
         self.tokens: dict[str, Token] = {}
         self.pools: dict[str, Pool] = {}
+        self.networks: dict[str, ClusterNetwork] = {}
+        self.leases: dict[str, Lease] = {}
         self.nodes: dict[str, Node] = {}
         self.apps: dict[str, App] = {}
         self.contents: dict[str, Content] = {}
@@ -79,12 +84,16 @@ class State:
         self._watched: dict[str, list[str]] = {}
 
         self.occupancy = Occupancy(self.revisions, self.services, self.pools)
+        self.addresses = Leases(self.networks, self.leases)
+        self._outlook = self.addresses.outlook
         self._journal: list[tuple[type[Record], str, Record | None]] = []
         self._last_id = 0
         self._tables: dict[type[Record], tuple[dict[str, Any], Callable[[str, Any, Any], None] | None]] = {
             Cluster: (self.clusters, None),
             Token: (self.tokens, None),
             Pool: (self.pools, self._pool_changed),
+            ClusterNetwork: (self.networks, self._network_changed),
+            Lease: (self.leases, self._lease_changed),
             Node: (self.nodes, self._node_changed),
             App: (self.apps, None),
             Content: (self.contents, self._content_changed),
@@ -210,6 +219,7 @@ class State:
                 self.agenda.dirty[other] = None  # It stops once those that depend on it have.
         if before and after and before.revision == after.revision:
             return
+        self.addresses.unsettled[key] = None
         self.global_services.pop(key, None)
         self.publishers.pop(key, None)
         for other in self._watched.pop(key, ()):
@@ -230,11 +240,29 @@ class State:
                 self.watchers.update(service.id, None, other, service)
 
     def _node_changed(self, key: str, before: Node | None, after: Node | None) -> None:
-        self.occupancy.set_node(key, after)
+        self.addresses.node_changed(key, before, after)
+        self._follow_outlook()
+        self.occupancy.set_node(key, after, self.addresses.bar(after) if after else "")
         self.agenda.room_changed = True
         self.agenda.dirty.update(self.global_services)
         for task in self.tasks_on[key]:
             self.agenda.dirty[task.service] = None
+
+    def _network_changed(self, key: str, before: ClusterNetwork | None, after: ClusterNetwork | None) -> None:
+        self.addresses.unsettled.update(dict.fromkeys(self.services))
+        self._follow_outlook()
+
+    def _lease_changed(self, key: str, before: Lease | None, after: Lease | None) -> None:
+        self.addresses.lease_changed(key, before, after)
+        if is_node(key) and (node := self.nodes.get(key)):
+            self._node_changed(key, node, node)
+        self._follow_outlook()
+
+    def _follow_outlook(self) -> None:
+        if self._outlook != self.addresses.outlook:
+            self._outlook = self.addresses.outlook
+            for node in self.nodes.values():
+                self._node_changed(node.id, node, node)
 
     def _pool_changed(self, key: str, before: Pool | None, after: Pool | None) -> None:
         for node in self.nodes.values():

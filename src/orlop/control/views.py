@@ -7,6 +7,7 @@ from msgspec import UNSET
 
 from orlop.control import volumes
 from orlop.control.apps import find_services, is_visible
+from orlop.control.network import node_network
 from orlop.control.state import State
 from orlop.control.tasks import is_lost, may_be_running
 from orlop.model import views
@@ -178,6 +179,7 @@ def node_view(state: State, node: Node) -> views.NodeView:
         len(claims),
         list(node.strangers),
         facts.version,
+        node_network(state, node),
     )
 
 

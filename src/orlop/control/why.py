@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from orlop.control import seating, views
+from orlop.control import network, seating, views
 from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
 from orlop.model.records import Intent, Node, Service, Task
@@ -97,6 +97,7 @@ def why_node(state: State, node: Node) -> Why:
     if node.reserved_for:
         details.append(f"reserved for {', '.join(node.reserved_for)}")
     details += [f"no {driver} driver: {cause}" for driver, cause in node.facts.missing_drivers.items()]
+    details += network.describe(view.network)
     details += node.facts.warnings
     details += _holds(list(state.holds_on[node.id]))
     details += [f"holds the data {volume.name}" for volume in state.volumes_on[node.id] if volume.pinned]

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from orlop.model.network import NetworkFacts
+
 
 class Endpoint(Struct, frozen=True, array_like=True):
     """A task's port, and the port on its node that leads there."""
@@ -30,6 +32,7 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
     problem: str = ""  # Why it can take no new work, such as a nearly full disk.
     warnings: tuple[str, ...] = ()
     version: str = ""
+    network: NetworkFacts | None = None  # None where it runs no containers.
 
 
 class Stranger(Struct, frozen=True):

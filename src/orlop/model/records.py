@@ -5,11 +5,13 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from orlop.model.network import NetworkSettings
 from orlop.model.node import NodeFacts, Stranger
 from orlop.model.spec import ServiceSpec
 from orlop.model.status import FINISHED, Desired, TaskStatus
 
 DEFAULT_POOL = "default"
+NETWORK_ID = "network"
 
 
 class Value(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -171,10 +173,22 @@ class Pool(Record, frozen=True):
     default_reservation: dict[str, float] = {}
 
 
+class ClusterNetwork(Record, frozen=True):
+    """There is one, once an operator has changed the settings or a node has joined the network."""
+
+    settings: NetworkSettings
+
+
+class Lease(Record, frozen=True):
+    """A node's subnet, or a service's virtual address. Its id is theirs."""
+
+    addresses: str
+
+
 class Token(Record, frozen=True):
     """Its id is the hash of its secret."""
 
-    role: Literal["admin", "join", "node"]
+    role: Literal["admin", "join", "node", "discovery"]
     name: str = ""  # The user or the node.
     expires_at: float = 0
     pool: str = DEFAULT_POOL  # This and node_role are what a join token gives its nodes.
@@ -224,6 +238,8 @@ KINDS: dict[str, type[Record]] = {
     "cluster": Cluster,
     "token": Token,
     "pool": Pool,
+    "network": ClusterNetwork,
+    "lease": Lease,
     "node": Node,
     "app": App,
     "content": Content,

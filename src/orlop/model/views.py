@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from orlop.model.network import NetworkMode
 from orlop.model.node import NodeFacts, Stranger
 from orlop.model.spec import Deployment
 
@@ -109,6 +110,36 @@ class ServiceDetail(View, frozen=True):
     tasks: list[TaskView]
 
 
+class NodeNetwork(View, frozen=True):
+    state: str  # joined, joining, off (it takes no task that needs the network) or unused.
+    mode: str
+    encrypted: bool
+    subnet: str
+    problem: str
+
+
+class NetworkView(View, frozen=True):
+    mode: str
+    encrypted: bool
+    range: str
+    node_prefix: int
+    port: int
+    mtu: int
+    allow_public: bool
+    publish_on: list[str]
+    subnets: dict[str, str]  # By node.
+    addresses: dict[str, str]  # By APP/SERVICE.
+
+
+class Check(View, frozen=True):
+    """One finding of `orlop doctor`."""
+
+    subject: str
+    verdict: Literal["ok", "warning", "fault"]
+    message: str
+    remedy: str = ""
+
+
 class NodeView(View, frozen=True):
     name: str
     state: str
@@ -126,6 +157,7 @@ class NodeView(View, frozen=True):
     tasks: int
     strangers: list[Stranger]
     version: str
+    network: NodeNetwork
     connected: bool = False  # Its agent has a stream to the server at this moment.
 
 
@@ -264,6 +296,21 @@ class PoolChange(Body, frozen=True):
     overcommit: dict[str, float] | None = None
     exclusive: bool | None = None
     default_reservation: dict[str, float] | None = None
+
+
+class NetworkChange(Body, frozen=True):
+    mode: NetworkMode | None = None
+    range: str | None = None
+    node_prefix: int | None = None
+    port: int | None = None
+    mtu: int | None = None
+    allow_public: bool | None = None
+    publish_on: tuple[str, ...] | None = None
+
+
+class DiscoveryTokenRequest(Body, frozen=True):
+    ttl_s: float = 0
+    revoke_others: bool = False
 
 
 class JoinTokenRequest(Body, frozen=True):

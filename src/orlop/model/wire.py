@@ -9,10 +9,11 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from orlop.model.network import News
 from orlop.model.node import NodeFacts, Stranger, VolumeReport
 from orlop.model.spec import RegistryLogin, ServiceSpec
 from orlop.model.status import Desired, TaskStatus
-from orlop.model.views import ExecRequest
+from orlop.model.views import Check, ExecRequest
 
 PROTOCOL = 1
 
@@ -53,22 +54,13 @@ class Assignment(Part, frozen=True):
     status: TaskStatus | None = None  # As the server has it, for an agent that has lost its own record.
 
 
-class Listener(Part, frozen=True):
-    """A balanced port, and where its connections go."""
-
-    host_ip: str
-    port: int
-    protocol: str
-    backends: tuple[tuple[str, int], ...]
-
-
 class Orders(Message, frozen=True):
     fence: Fence
     whole: bool = False  # This is all of the node's assignment, not a change to it.
     tasks: tuple[Assignment, ...] = ()
     dropped: tuple[str, ...] = ()  # Tasks that the server no longer has.
     bundles: dict[str, Bundle] = {}
-    routes: dict[str, tuple[Listener, ...]] = {}  # By service. An empty one is withdrawn.
+    directory: News = {}
     heartbeat_s: float = 0
 
 
@@ -155,6 +147,16 @@ class RemoveStrangers(Message, frozen=True):
     pass
 
 
+class Examine(Message, frozen=True):
+    """Runs the checks of `orlop doctor`."""
+
+
+class Examination(Part, frozen=True):
+    checks: list[Check]
+    began_at: float  # By the node's clock.
+    took_s: float
+
+
 Errand = (
     ReadLogs
     | Execute
@@ -165,6 +167,7 @@ Errand = (
     | ImportVolume
     | RemoveVolume
     | RemoveStrangers
+    | Examine
 )
 
 

@@ -25,6 +25,7 @@ class Node:
     reserved_for: Sequence[str] = ()  # Users. Empty is everyone.
     drivers: Sequence[str] | None = None  # None is any.
     platform: str = ""  # Such as linux/amd64. Empty is unknown, which no request's platform refuses.
+    off_network: str = ""  # Why it can take no request that is `networked`, if so.
     attributes: Mapping[str, str] = field(default_factory=dict, hash=False)  # Such as node.role.
     overcommit: Mapping[str, float] = field(default_factory=dict, hash=False)  # Ratios, by resource.
 
@@ -36,6 +37,7 @@ class Node:
         for key in ("name", "pool", "state"):
             values.text(f"a node's {key}", getattr(self, key), required=True)
         values.text("platform", self.platform)
+        values.text("off_network", self.off_network)
         own = vars(self)  # The way past `frozen`, for construction only.
         for key in ("resources", "labels", "attributes", "overcommit"):
             own[key] = values.mapping(key, own[key])

@@ -38,6 +38,7 @@ class Request:
     user: str = ""
     driver: str = ""
     platform: str = ""
+    networked: bool = False  # It needs the cluster's network.
     ports: Sequence[Port] = ()  # Each is (host_ip, port, protocol). An empty host_ip is every address.
     max_per_node: int = 0  # 0 is no limit.
     affinity: Sequence[str] = ()  # Names that must all have a replica on the node.

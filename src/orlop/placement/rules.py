@@ -64,7 +64,14 @@ def standing(table: NodeTable, request: Request) -> Standing:
 
 
 def terms(request: Request) -> Terms:
-    return request.pools, request.constraints, request.driver, request.platform, request.user
+    return (
+        request.pools,
+        request.constraints,
+        request.driver,
+        request.platform,
+        request.user,
+        request.networked,
+    )
 
 
 def standing_under(table: NodeTable, key: Terms) -> Standing:
@@ -115,7 +122,12 @@ def target_rows(table: NodeTable, target: str) -> Ints:
 
 @lru_cache(maxsize=4096)
 def _rules(
-    pools: tuple[str, ...], constraints: tuple[str, ...], driver: str, platform: str, user: str
+    pools: tuple[str, ...],
+    constraints: tuple[str, ...],
+    driver: str,
+    platform: str,
+    user: str,
+    networked: bool,
 ) -> tuple[Rule, ...]:
     def each() -> Iterator[Rule]:
         if pools:
@@ -125,6 +137,8 @@ def _rules(
             yield _driver_rule(driver)
         if platform:
             yield _platform_rule(platform)
+        if networked:
+            yield _NETWORK_RULE
         yield _reservation_rule(user)
 
     return tuple(each())
@@ -177,6 +191,17 @@ def _driver_rule(driver: str) -> Rule:
         lambda node: f"lacks the {driver} driver",
         f"enable the {driver} driver on {{node}}",
     )
+
+
+_NETWORK_RULE = Rule(
+    "network",
+    "off the cluster's network",
+    "off_network",
+    attrgetter("off_network"),
+    lambda problem: not problem,
+    lambda node: f"is off the cluster's network: {node.off_network}",
+    "bring {node} onto the network, or do without one: `orlop network set --mode none`",
+)
 
 
 def _platform_rule(platform: str) -> Rule:

@@ -10,10 +10,11 @@ from aiohttp import WSMsgType, web
 
 from orlop.control import orders
 from orlop.control.core import Plan
+from orlop.control.directory import Directory
 from orlop.control.state import State
 from orlop.model.errors import Conflict, Invalid, Unauthorized
-from orlop.model.records import Node, Service, Task
-from orlop.model.wire import PROTOCOL, Bundle, Heartbeat, Hello, Listener, Refusal, Report, ToServer
+from orlop.model.records import Node
+from orlop.model.wire import PROTOCOL, Bundle, Heartbeat, Hello, Refusal, Report, ToServer
 from orlop.pki.sealing import Sealer
 from orlop.server.link import Link
 from orlop.server.secrets import open_bundle
@@ -31,7 +32,6 @@ class Agents:
         self._writer = writer
         self._sealer = sealer
         self.links: dict[str, Link] = {}
-        self.routes: dict[str, tuple[Listener, ...]] = {}
         self.start_over()
         writer.on_commit.append(self._publish)
         writer.on_reload.append(self.start_over)
@@ -40,8 +40,7 @@ class Agents:
         """Each agent connects again, and so gets its whole assignment."""
         for link in list(self.links.values()):
             link.close()
-        state = self._writer.control.state
-        self.routes = {key: found for key in state.publishers if (found := orders.listeners(state, key))}
+        self._directory = Directory(self._writer.control.state)
 
     async def serve(self, name: str, socket: web.WebSocketResponse, drop: Callable[[], None]) -> None:
         link = None
@@ -103,7 +102,7 @@ class Agents:
         fence = self._writer.control.fence
         link = self.links[name] = Link(name, socket, drop, self._writer, fence)
         tasks = {task.id: orders.assignment(state, task) for task in state.tasks_on[name]}
-        link.order(fence, tasks, self._bundles(state), self.routes)
+        link.order(fence, tasks, self._bundles(state), self._directory.whole(name))
         return link
 
     def _bundles(self, state: State) -> Callable[[str], Bundle]:
@@ -112,35 +111,14 @@ class Agents:
     def _publish(self, plan: Plan) -> None:
         state, fence = self._writer.control.state, self._writer.control.fence
         bundle = self._bundles(state)
-        routes = self._changed_routes(state, plan)
+        news = self._directory.follow(plan.changes)
         by_node = orders.task_orders(state, plan.changes)
-        for name in self.links if routes else by_node:
+        for name in self.links if news.common else by_node.keys() | news.by_node.keys():
             if link := self.links.get(name):
-                link.order(fence, by_node.get(name, {}), bundle, routes)
+                link.order(fence, by_node.get(name, {}), bundle, news.common, news.by_node.get(name, {}))
         for kind, name, _, after in plan.changes:
             if kind is Node and (link := self.links.get(name)):
                 if after is None:
                     link.refuse(Unauthorized(f"node {name} has been removed"))
                 elif after.state == "lost":
                     link.close()  # Whatever is at the other end has long stopped listening.
-
-    def _changed_routes(self, state: State, plan: Plan) -> dict[str, tuple[Listener, ...]]:
-        if not (state.publishers or self.routes):
-            return {}
-        touched = {
-            key if kind is Service else (after or before).service
-            for kind, key, before, after in plan.changes
-            if kind is Service or kind is Task
-        }
-        for kind, key, _, _ in plan.changes:
-            if kind is Node:
-                touched.update(task.service for task in state.tasks_on[key])
-        changed = {}
-        for key in touched:
-            if key in state.publishers or key in self.routes:
-                found = orders.listeners(state, key)
-                if found != self.routes.get(key, ()):
-                    changed[key] = self.routes[key] = found
-                if not found:
-                    self.routes.pop(key, None)
-        return changed

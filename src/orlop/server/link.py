@@ -9,8 +9,9 @@ from aiohttp import web
 
 from orlop.control.reports import apply_report
 from orlop.model.errors import OrlopError, Unavailable
+from orlop.model.network import News
 from orlop.model.status import Desired
-from orlop.model.wire import Assignment, Bundle, Fence, Heartbeat, Listener, Message, Orders, Refusal, Report
+from orlop.model.wire import Assignment, Bundle, Fence, Heartbeat, Message, Orders, Refusal, Report
 from orlop.server.writer import Writer
 
 _ENCODER = msgspec.msgpack.Encoder()
@@ -31,7 +32,7 @@ class Link:
         self._whole = True
         self._tasks: dict[str, Assignment | None] = {}
         self._bundles: dict[str, Bundle] = {}
-        self._routes: dict[str, tuple[Listener, ...]] = {}
+        self._directory: News = {}
         self._messages: list[Message] = []
         self._sender: asyncio.Task[None] | None = None
         self._report: Report | None = None
@@ -42,11 +43,12 @@ class Link:
         fence: Fence,
         tasks: Mapping[str, Assignment | None],
         bundle: Callable[[str], Bundle],
-        routes: Mapping[str, tuple[Listener, ...]],
+        *news: News,
     ) -> None:
         self._fence = fence
         self._tasks.update(tasks)
-        self._routes.update(routes)
+        for part in news:
+            self._directory.update(part)
         for task in tasks.values():
             if task and task.desired is Desired.RUN:
                 self._bundles[task.revision] = bundle(task.revision)
@@ -87,7 +89,7 @@ class Link:
 
     def _next_message(self) -> Message | None:
         # Orders go first, so that an errand never arrives ahead of the task that it is about.
-        if not (self._whole or self._tasks or self._routes):
+        if not (self._whole or self._tasks or self._directory):
             return self._messages.pop(0) if self._messages else None
         orders = Orders(
             self._fence,
@@ -95,10 +97,10 @@ class Link:
             tuple(filter(None, self._tasks.values())),
             tuple(key for key, task in self._tasks.items() if task is None),
             self._bundles,
-            self._routes,
+            self._directory,
             self._writer.settings.heartbeat_s if self._whole else 0,
         )
-        self._whole, self._tasks, self._bundles, self._routes = False, {}, {}, {}
+        self._whole, self._tasks, self._bundles, self._directory = False, {}, {}, {}
         return orders
 
     def _start_reporting(self) -> None:

@@ -20,7 +20,16 @@ from orlop.server.context import Context
 T = TypeVar("T")
 
 _LONGEST_WAIT_S = 60
-_ROLES = {"admin": "a user's token", "join": "a join token", "node": "a node's own token"}
+_ROLES = {
+    "admin": "a user's token",
+    "join": "a join token",
+    "node": "a node's own token",
+    "discovery": "a discovery token",
+}
+_REMEDIES = {
+    "admin": "The server keeps one in admin.token.",
+    "discovery": "Make one with `orlop network token`.",
+}
 
 log = structlog.get_logger()
 
@@ -151,11 +160,7 @@ async def _authenticate(server: Context, request: web.Request, role: str) -> Tok
     except Invalid as error:
         raise Unauthorized(error.message, error.hint) from None
     token, now = await server.writer.read(lambda state: (state.tokens.get(token_id), state.now))
-    remedy = (
-        "Make a join token with `orlop node token`."
-        if role != "admin"
-        else "The server keeps one in admin.token."
-    )
+    remedy = _REMEDIES.get(role, "Make a join token with `orlop node token`.")
     if token is None:
         raise Unauthorized("the server does not know this token", remedy)
     if 0 < token.expires_at < now:

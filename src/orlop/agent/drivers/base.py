@@ -48,6 +48,7 @@ class Launch:
     contents: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # By File.content.
     login: RegistryLogin | None = field(default=None, repr=False)
     fresh: bool = False  # Discard what earlier attempts changed outside their mounts.
+    address: str = ""  # On the cluster's network, if the task is on that.
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from orlop.agent.drivers.base import Command, Engine, Exit, Found, Launch, Output, Session, Site, Started
 from orlop.agent.drivers.docker import marks
 from orlop.agent.drivers.docker.api import Api, Refused, route
+from orlop.agent.drivers.docker.bridge import Bridge
 from orlop.agent.drivers.docker.container import Container
 from orlop.agent.drivers.docker.discovery import Address, find_engine
 from orlop.agent.drivers.docker.images import Images
@@ -135,6 +136,10 @@ class DockerDriver:
         await self._open.tasks.remove_stray_files()
         await self._open.networks.prune()
         await self._open.images.prune(images_in_use)
+
+    @property
+    def bridge(self) -> Bridge:
+        return Bridge(self._open.api, self._open.networks, self._site.owner)
 
     @property
     def _open(self) -> _Connection:

@@ -21,6 +21,8 @@ from orlop.agent.drivers.docker.failures import could_not
 from orlop.model.errors import CouldNotStart
 from orlop.model.spec import Network, TaskSpec
 
+NODE_NETWORK = "orlop"  # It holds the node's subnet of the cluster's network.
+
 _BUILT_IN = ("host", "none", "bridge")
 _LOST_RACE = re.compile(r"already exists|already used|same bridge name|overlaps", re.IGNORECASE)
 _WAITS_FOR_WINNER_S = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
@@ -67,6 +69,9 @@ class Networks:
             attachments.append(Attachment(name, network_id, _settings(launch, network)))
         return attachments
 
+    async def beside_bridge(self, launch: Launch) -> list[Network]:
+        return []
+
     async def connect(self, container_id: str, attachment: Attachment) -> None:
         body = {"Container": container_id, "EndpointConfig": attachment.settings}
         await self._api.call("POST", route("networks", attachment.name, "connect"), body)
@@ -83,7 +88,7 @@ class Networks:
     async def _external(self, cluster_id: str, network: Network) -> tuple[str, str]:
         # Another app of the cluster may have made it, under the name that we give to such a network.
         for name in (engine_name(cluster_id, network.name), network.name):
-            if found := await self._find(name):
+            if found := await find_network(self._api, name):
                 return name, found["Id"]
         raise CouldNotStart(
             f"the external network {network.name} is not on the node",
@@ -100,7 +105,7 @@ class Networks:
 
     async def _find_or_create(self, name: str, cluster_id: str, network: Network) -> str:
         waits = list(_WAITS_FOR_WINNER_S)
-        while not (found := await self._find(name)):
+        while not (found := await find_network(self._api, name)):
             try:
                 found = await self._api.call("POST", "networks/create", self._body(name, cluster_id, network))
                 break
@@ -114,17 +119,12 @@ class Networks:
         async def remove() -> None:
             if self._held[name] or await self._api.containers(stopped_too=True, network=[name]):
                 return
-            found = await self._find(name)
+            found = await find_network(self._api, name)
             if found and marks.CLUSTER in (found["Labels"] or ()) and not self._held[name]:
                 await self._api.delete(route("networks", found["Id"]))
 
         with suppress(Refused):  # Another agent has just joined it, or removed it.
             await self._turns.run(name, remove)
-
-    async def _find(self, name: str) -> Json | None:
-        # Listing is cheaper than inspecting, which reads every endpoint and also matches ids by prefix.
-        listed = await self._api.call("GET", "networks", filters={"name": [re.escape(name)]})
-        return next((network for network in listed or () if network["Name"] == name), None)
 
     def _body(self, name: str, cluster_id: str, network: Network) -> Json:
         # An overlay needs a swarm. On one engine, a bridge does all that it would.
@@ -144,6 +144,12 @@ class Networks:
             "IPAM": {"Driver": "default", "Config": pools} if pools else None,
             "Labels": {**network.labels, marks.CLUSTER: cluster_id, marks.OWNER: self._owner},
         }
+
+
+async def find_network(api: Api, name: str) -> Json | None:
+    # Listing is cheaper than inspecting, which reads every endpoint and also matches ids by prefix.
+    listed = await api.call("GET", "networks", filters={"name": [re.escape(name)]})
+    return next((network for network in listed or () if network["Name"] == name), None)
 
 
 def engine_name(cluster_id: str, name: str) -> str:

@@ -1,0 +1,167 @@
+"""The link between nodes, and a route over it to each one's subnet."""
+
+import asyncio
+import base64
+import subprocess
+from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
+from typing import NamedTuple
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from orlop.agent.network import tools
+from orlop.agent.network.rules import TUNNEL, VXLAN_ID
+from orlop.model.errors import Unavailable
+from orlop.model.files import write_private
+from orlop.model.network import NetworkSettings, Peer, Site, gateway_of
+
+_OVERHEAD = {"vxlan": 50, "wireguard": 80}
+_KEEPALIVE_S = 25  # Holds open the way through a NAT or a stateful firewall.
+
+
+class Underlay(NamedTuple):
+    """The node's own link to the others."""
+
+    address: str
+    is_local: bool  # Otherwise a NAT leads from that address to the node.
+    mtu: int
+
+
+def inner_mtu(settings: NetworkSettings, *mtus: int) -> int:
+    return (settings.mtu or min(filter(None, mtus))) - _OVERHEAD[settings.mode]
+
+
+class Key:
+    """The private half never leaves the node."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            key = X25519PrivateKey.from_private_bytes(base64.b64decode(path.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            key = X25519PrivateKey.generate()
+            write_private(path, base64.b64encode(key.private_bytes_raw()))
+        self.private = base64.b64encode(key.private_bytes_raw()).decode()
+        self.public = base64.b64encode(key.public_key().public_bytes_raw()).decode()
+
+
+class Tunnel:
+    def __init__(self, site: Site, underlay: Underlay, key: Key) -> None:
+        self._settings, self._subnet = site.settings, site.subnet
+        self._gateway = gateway_of(site.subnet)
+        self._underlay = underlay
+        self._key = key
+        self._is_vxlan = site.settings.mode == "vxlan"
+        self._peers: dict[str, Peer | None] | None = None  # None where it is not known what the kernel has.
+
+    async def open(self) -> None:
+        """One that is as it should be is left alone, and so carries its traffic through a restart."""
+        settings, self._peers = self._settings, None
+        purpose = f"{settings.mode} {settings.tunnel_port} {self._underlay.address} {self._subnet}"
+        links = await tools.ip_show("link", "show", TUNNEL)
+        if not links or links[0].get("ifalias") != purpose:
+            await remove()
+            await (self._create_vxlan() if self._is_vxlan else _create_wireguard())
+        mtu = inner_mtu(settings, self._underlay.mtu)
+        await tools.run("ip", "link", "set", TUNNEL, "alias", purpose, "mtu", mtu, "up")
+        # The whole range, so that nothing meant for it can leave by the default route.
+        await tools.run("ip", "route", "replace", settings.range, "dev", TUNNEL, "src", self._gateway)
+
+    async def is_open(self) -> bool:
+        """The kernel drops the routes when the tunnel, or the bridge with their source address, goes away."""
+        return bool(await tools.ip_show("route", "show", self._settings.range, "dev", TUNNEL))
+
+    async def connect(self, peers: dict[str, Peer]) -> None:
+        whole = IPv4Network(self._settings.range)
+        if peers == self._peers:
+            return
+        before, self._peers = self._peers, None
+        if before is None:
+            routes = await tools.ip_show("route", "show", "dev", TUNNEL)
+            before = {route["dst"]: None for route in routes if route["dst"] != str(whole)}
+        usable = {key: peer for key, peer in peers.items() if IPv4Network(key).subnet_of(whole)}
+        await self._forget([IPv4Network(key) for key in before.keys() - usable.keys()])
+        changed = {IPv4Network(key): peer for key, peer in usable.items() if peer != before.get(key)}
+        if self._is_vxlan:
+            entries = (
+                f"fdb replace {_mac(subnet)} dev {TUNNEL} dst {IPv4Address(peer.address)}"
+                for subnet, peer in changed.items()
+            )
+            await _batch("bridge", list(entries))
+        else:
+            await tools.run("wg", "syncconf", TUNNEL, "/dev/stdin", input=self._wireguard_file(usable))
+        await _batch("ip", [line for item in changed.items() for line in self._route(*item)])
+        self._peers = dict(peers)
+
+    def _route(self, subnet: IPv4Network, peer: Peer) -> list[str]:
+        mtu = inner_mtu(self._settings, self._underlay.mtu, peer.mtu)
+        route = f"route replace {subnet} dev {TUNNEL} src {self._gateway} mtu {mtu}"
+        if not self._is_vxlan:
+            return [route]
+        # The hardware address follows from the subnet, so nothing is learnt or flooded.
+        neighbour = f"neigh replace {subnet[0]} lladdr {_mac(subnet)} dev {TUNNEL} nud permanent"
+        return [neighbour, f"{route} via {subnet[0]} onlink"]
+
+    async def _forget(self, subnets: list[IPv4Network]) -> None:
+        commands = [("ip", [f"route delete {subnet} dev {TUNNEL}" for subnet in subnets])]
+        if self._is_vxlan:
+            commands.append(("ip", [f"neigh delete {subnet[0]} dev {TUNNEL}" for subnet in subnets]))
+            commands.append(("bridge", [f"fdb delete {_mac(subnet)} dev {TUNNEL}" for subnet in subnets]))
+        for program, lines in commands if subnets else ():
+            await tools.attempt(program, "-force", "-batch", "-", input="\n".join(lines) + "\n")
+
+    async def _create_vxlan(self) -> None:
+        local = ("local", self._underlay.address) if self._underlay.is_local else ()
+        kind = ("type", "vxlan", "id", VXLAN_ID, "dstport", self._settings.tunnel_port, *local, "nolearning")
+        await tools.run("ip", "link", "add", TUNNEL, "address", _mac(IPv4Network(self._subnet)), *kind)
+
+    def _wireguard_file(self, peers: dict[str, Peer]) -> str:
+        port = self._settings.tunnel_port
+        # A node may appear twice, if a store that was lost gave it another subnet.
+        subnets: dict[str, list[str]] = {}
+        addresses = {}
+        for subnet, peer in peers.items():
+            if peer.public_key and peer.public_key != self._key.public:
+                subnets.setdefault(peer.public_key, []).append(subnet)
+                addresses[peer.public_key] = IPv4Address(peer.address)
+        keepalive = 0 if self._underlay.is_local else _KEEPALIVE_S
+        sections = [f"[Interface]\nPrivateKey={self._key.private}\nListenPort={port}\n"] + [
+            f"[Peer]\nPublicKey={key}\nEndpoint={addresses[key]}:{port}\nAllowedIPs={','.join(allowed)}\n"
+            f"PersistentKeepalive={keepalive}\n"
+            for key, allowed in subnets.items()
+        ]
+        return "".join(sections)
+
+
+async def remove() -> None:
+    """wireguard-go ends when its link goes."""
+    if await tools.ip_show("link", "show", TUNNEL):
+        await tools.run("ip", "link", "delete", TUNNEL)
+
+
+async def _create_wireguard() -> None:
+    if await tools.attempt("ip", "link", "add", TUNNEL, "type", "wireguard") is not None:
+        return
+    program = tools.find("wireguard-go")
+    if program is None:
+        raise Unavailable("the kernel has no WireGuard", "Load its module, or install wireguard-go.")
+    # It returns once the link is there, and leaves behind a daemon that outlives the agent.
+    quiet = subprocess.DEVNULL
+    process = await asyncio.create_subprocess_exec(
+        program, TUNNEL, stdin=quiet, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True
+    )
+    if await process.wait():
+        raise Unavailable("wireguard-go could not make its link", f"`wireguard-go -f {TUNNEL}` says why.")
+    for _ in range(100):
+        if await tools.attempt("wg", "show", TUNNEL, "listen-port") is not None:
+            return
+        await asyncio.sleep(0.05)
+    raise Unavailable("wireguard-go does not answer")
+
+
+async def _batch(program: str, lines: list[str]) -> None:
+    if lines:
+        await tools.run(program, "-batch", "-", input="\n".join(lines) + "\n")
+
+
+def _mac(subnet: IPv4Network) -> str:
+    return f"02:6f:{subnet[0].packed.hex(':')}"
