@@ -96,4 +96,4 @@ def prune_expired(state: State) -> None:
 
 def needed_blobs(state: State) -> set[str]:
     tasks = [revision.spec.task for revision in state.revisions.values()]
-    return {blob for task in tasks for blob in (task.image_blob, *(m.blob for m in task.mounts)) if blob}
+    return {blob for task in tasks for blob in task.blobs}

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from orlop.model.container import ContainerOptions
+from orlop.model.guest import Guest
 
 
 class Spec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -73,6 +74,7 @@ class Mount(Spec, frozen=True):
     live: bool = False  # Another mount in the app writes this project folder, and this one must see that.
     tmpfs_bytes: int = 0
     tmpfs_mode: int | None = None
+    disk_bytes: int = 0  # The size of a volume that is a guest's disk. 0 is the usual one.
 
 
 class File(Spec, frozen=True):
@@ -167,6 +169,13 @@ class TaskSpec(Spec, frozen=True):
     post_start: tuple[Hook, ...] = ()
     pre_stop: tuple[Hook, ...] = ()
     container: ContainerOptions = field(default_factory=ContainerOptions)
+    guest: Guest | None = None
+
+    @property
+    def blobs(self) -> list[str]:
+        """All that its node must fetch from the server."""
+        parts = (*self.mounts, *(self.guest.assets.values() if self.guest else ()))
+        return [blob for blob in (self.image_blob, *(part.blob for part in parts)) if blob]
 
 
 class RestartPolicy(Spec, frozen=True):
@@ -226,7 +235,7 @@ class ServiceSpec(Spec, frozen=True):
     placement: PlacementSpec = field(default_factory=PlacementSpec)
     depends_on: tuple[Dependency, ...] = ()
     labels: dict[str, str] = {}
-    never_twice: bool = False  # Jobs and slots with data are never-twice without asking.
+    never_twice: bool = False  # Jobs, guests and slots with data are never-twice without asking.
     endpoint_mode: Literal["vip", "dnsrr"] = "vip"
     schedule: Schedule | None = None
     max_concurrent: int = 0  # Of a job's tasks. 0 is all.

@@ -27,13 +27,21 @@ class TaskState(StrEnum):
     COMPLETED = "completed"
     FAILED = "failed"
     STOPPED = "stopped"
+    SUSPENDED = "suspended"  # A guest whose memory is saved. Another task of its slot may resume it.
 
 
-FINISHED = frozenset({TaskState.COMPLETED, TaskState.FAILED, TaskState.STOPPED})
+FINISHED = frozenset({TaskState.COMPLETED, TaskState.FAILED, TaskState.STOPPED, TaskState.SUSPENDED})
 _RANK = {state: rank for rank, state in enumerate(TaskState)}
 
 Health = Literal["", "starting", "healthy", "unhealthy"]  # Empty without a health check.
-Failure = Literal["", "start", "exit", "unhealthy", "time-limit"]
+Failure = Literal["", "start", "exit", "unhealthy", "time-limit", "resume"]
+
+
+class Freeze(Struct, frozen=True, array_like=True, gc=False):
+    """The latest order to pause a task, to suspend it, or to let it run again."""
+
+    kind: Literal["", "pause", "suspend"] = ""
+    number: int = 0  # Tells one order from the next, so that the failure of one is not taken for another's.
 
 
 class TaskStatus(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -46,6 +54,10 @@ class TaskStatus(Struct, frozen=True, omit_defaults=True, gc=False):
     endpoints: tuple[Endpoint, ...] = ()
     image_volumes: tuple[str, ...] = ()
     warning: str = ""
+    paused: bool = False  # It counts as running all the same, and keeps its room.
+    saved_in: str = ""  # The guest store that has its memory. Empty if only its own node does.
+    failed_freeze: int = 0  # The number of the last that could not be carried out,
+    freeze_error: str = ""  # and why.
     # How the last attempt ended. These carry over, so that a merged or missed report hides no failure.
     exit_code: int | None = None
     failure: Failure = ""

@@ -8,10 +8,11 @@ from graphlib import CycleError, TopologicalSorter
 
 from orlop.model.constraints import STRATEGIES, parse_constraint
 from orlop.model.errors import Invalid
+from orlop.model.guest_rules import check_guest_service
 from orlop.model.limits import MAX_CONTENT_BYTES, MAX_REPLICAS, MAX_SERVICES
 from orlop.model.spec import Deployment, ServiceSpec, TaskSpec
 
-DRIVERS = ("docker", "process")
+DRIVERS = ("docker", "process", "vm")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _MAX_AMOUNT = 2**52
@@ -67,6 +68,7 @@ def check_deployment(deployment: Deployment) -> None:
         check_name("a service", spec.name)
         try:
             _check_service(spec)
+            check_guest_service(spec)
             _check_task(spec.task, deployment.contents)
         except Invalid as error:
             raise Invalid(f"service {spec.name}: {error.message}", error.hint) from error
@@ -120,7 +122,7 @@ def _check_task(task: TaskSpec, contents: Mapping[str, bytes]) -> None:
             raise Invalid(f"port {port.published}:{port.target} is out of range")
         if port.balanced and port.protocol == "sctp":
             raise Invalid(f"SCTP port {port.published} cannot be balanced", "Give it `mode: host`.")
-    for blob in filter(None, (task.image_blob, *(mount.blob for mount in task.mounts))):
+    for blob in task.blobs:
         check_digest(blob)
     for mount in task.mounts:
         if mount.kind == "project" and not (mount.blob or mount.local_path):

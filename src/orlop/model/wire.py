@@ -12,7 +12,7 @@ from msgspec import Struct
 from orlop.model.network import News
 from orlop.model.node import NodeFacts, Stranger, VolumeReport
 from orlop.model.spec import RegistryLogin, ServiceSpec
-from orlop.model.status import Desired, TaskStatus
+from orlop.model.status import Desired, Freeze, TaskStatus
 from orlop.model.views import Check, ExecRequest
 
 PROTOCOL = 1
@@ -52,6 +52,8 @@ class Assignment(Part, frozen=True):
     desired: Desired = Desired.RUN
     devices: tuple[int, ...] = ()
     status: TaskStatus | None = None  # As the server has it, for an agent that has lost its own record.
+    freeze: Freeze = Freeze()
+    resumes: str = ""  # The task whose saved guest it carries on.
 
 
 class Orders(Message, frozen=True):

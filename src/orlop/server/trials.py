@@ -90,9 +90,7 @@ def _trial(deployment: Deployment, spec: ServiceSpec, ours: set[tuple[int, str]]
 async def _try_on(server: Context, node: str, spec: ServiceSpec, trial: Trial | TryPorts) -> None:
     if link := server.agents.links.get(node):
         if isinstance(trial, Trial):
-            link.trial_blobs.update(
-                filter(None, (spec.task.image_blob, *(mount.blob for mount in spec.task.mounts)))
-            )
+            link.trial_blobs.update(spec.task.blobs)
         try:
             await server.channels.ask(node, trial)
         except OrlopError as error:

@@ -49,7 +49,7 @@ async def blob(call: Call) -> web.FileResponse:
     node, digest = call.token.name, call.path("digest")
     link = call.server.agents.links.get(node)
     specs = await call.read(lambda state: [state.spec(task).task for task in state.tasks_on[node]])
-    is_needed = any(digest in (task.image_blob, *(mount.blob for mount in task.mounts)) for task in specs)
+    is_needed = any(digest in task.blobs for task in specs)
     if not (is_needed or (link and digest in link.trial_blobs)):
         raise Forbidden(f"no task on {node} needs that blob")
     path = call.server.blobs.path(digest)
