@@ -6,29 +6,96 @@ import re
 import ssl
 import urllib.request
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from orlop.client import Client, File, Invalid, RegistryLogin, Unauthorized
 from orlop.model import wire
 from orlop.model.errors import Forbidden, Unavailable
+from orlop.model.records import Token
+from orlop.model.status import TaskState, TaskStatus
+from orlop.model.users import ROLES
 from orlop.pki.authority import Authority
 from orlop.pki.sealing import Sealer
 from orlop.pki.tokens import parse_token
 from orlop.server.api import ROUTES
+from orlop.server.tokens import issue
 from tests.control.harness import service
-from tests.server.conftest import receive, stream
+from tests.server.conftest import FACTS, receive, stream
+from tests.support import until
+
+
+def path_for(route):
+    return re.sub(r"\{\w+(?::(\w+)[^}]*)?\}", lambda match: match[1] or "x", route.path)
 
 
 async def test_every_route_refuses_no_token_a_wrong_one_and_one_of_another_role(server):
     async with server.node("a") as uplink:
-        tokens = {"admin": server.token, "join": server.join_token, "node": str(uplink.ticket)}
+        tokens = {"node": str(uplink.ticket)}
+        for kind in {route.role for route in ROUTES} - {"node", *ROLES}:
+            tokens[kind] = await issue(server.context, Token("", kind))
+        for role in ROLES:
+            await server.call("create_user", f"a-{role}", role=role)
+            tokens[role] = await server.call("create_token", f"a-{role}")
+        expired = await issue(server.context, Token("", "user", "a-admin", expires_at=1))
         for route in ROUTES:
-            path = re.sub(r"\{\w+(?::(\w+)[^}]*)?\}", lambda match: match[1] or "x", route.path)
-            refused = {"": 401, "nonsense": 401, "orlop-" + "0" * 40: 401}
-            refused |= {token: 403 for role, token in tokens.items() if role not in (route.role, "admin")}
-            refused |= {server.token: 403} if route.role in ("join", "node") else {}
+            allowed = ROLES[ROLES.index(route.role) :] if route.role in ROLES else (route.role,)
+            refused = {"": 401, "nonsense": 401, "orlop-" + "0" * 40: 401, expired: 401}
+            refused |= {token: 403 for role, token in tokens.items() if role not in allowed}
             for token, status in refused.items():
-                assert (await server.request(route.method, path, token))[0] == status, route
+                assert (await server.request(route.method, path_for(route), token))[0] == status, route
+
+
+def test_a_viewer_changes_nothing_but_its_own_tokens():
+    writes = [
+        (route.method, route.path) for route in ROUTES if route.role == "viewer" and route.method != "GET"
+    ]
+    assert writes == [("DELETE", "/v1/tokens/{token}")]
+
+
+async def test_every_route_of_a_deployer_refuses_another_owners_app(server):
+    await server.deploy("x", service("x"))
+    (task,) = await server.call("tasks")
+    await server.call("create_user", "bob", role="deployer")
+    token = await server.call("create_token", "bob")
+    routes = [route for route in ROUTES if route.role == "deployer"]
+    # A blob is known by its content, and a session only to the token that opened it.
+    others = {route.path for route in routes if "{app}" not in route.path and "{task}" not in route.path}
+    assert others == {"/v1/blobs/{digest}", "/v1/sessions/{session}/input"}
+    for route in [route for route in routes if route.path not in others]:
+        path = path_for(route).replace("/tasks/x", f"/tasks/{task.id}")
+        status, body = await server.request(route.method, path, token)
+        assert (status, json.loads(body)["message"]) == (403, "the app x belongs to admin"), route
+
+
+async def test_no_route_of_a_node_takes_another_nodes_identity(server):
+    """A node is known by its token alone. What a path can name, the next lines try as the wrong node."""
+    assert {route.path for route in ROUTES if route.role == "node"} == {
+        "/v1/agent/stream",
+        "/v1/agent/channels/{channel}",
+        "/v1/agent/blobs/{digest}",
+    }
+    blob = hashlib.sha256(b"image").hexdigest()
+    async with server.node("a") as a, server.node("b") as b, stream(a) as to_a, stream(b) as to_b:
+        assert (await receive(to_a)).whole and (await receive(to_b)).whole
+        await server.call("put_blob", blob, io.BytesIO(b"image"))
+        await server.deploy("shop", service("api", image_blob=blob, target="a"))
+        (assignment,) = (await receive(to_a)).tasks
+        assert (await server.request("GET", f"/v1/agent/blobs/{blob}", str(b.ticket)))[0] == 403
+
+        errand = asyncio.create_task(server.context.channels.ask("a", wire.ListVolumes()))
+        channel = (await receive(to_a)).id
+        assert (await server.request("GET", f"/v1/agent/channels/{channel}", str(b.ticket)))[0] == 404
+        errand.cancel()
+
+        lie = wire.Report(
+            {assignment.id: TaskStatus(TaskState.FAILED)}, facts=replace(FACTS, hostname="heard")
+        )
+        await to_b.send_bytes(msgspec.msgpack.encode(lie))
+        state = server.context.writer.control.state
+        await asyncio.to_thread(until, lambda: state.nodes["b"].facts.hostname == "heard")
+        assert (await server.call("task", assignment.id)).state == "assigned"
 
 
 async def test_a_client_sends_nothing_to_a_server_with_another_ca(server, tmp_path_factory):

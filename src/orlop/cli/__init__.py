@@ -45,6 +45,13 @@ _SECTIONS = {
         "pool": ("pools", "List and manage pools"),
         "volume": ("volumes", "List, move and give up data"),
     },
+    "Access": {
+        "login": ("contexts", "Keep a token for a cluster, and use that cluster"),
+        "logout": ("contexts", "Forget a cluster's token"),
+        "context": ("contexts", "List the clusters that you have logged in to, and choose one"),
+        "user": ("users", "List and manage users"),
+        "token": ("users", "List, make and revoke tokens"),
+    },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
 _PROJECT_FLAGS = ("-f", "--file", "-p", "--project-name", "--profile", "--env-file", "--project-directory")
@@ -82,8 +89,8 @@ class _LazyGroup(click.Group):
 def orlop() -> None:
     """Orlop runs your Compose files across your machines.
 
-    ORLOP_SERVER and ORLOP_TOKEN select a cluster. With neither, commands use the one on this machine, whose
-    state is in ORLOP_HOME (~/.orlop).
+    `orlop login` selects a cluster, and so do ORLOP_SERVER and ORLOP_TOKEN. Otherwise commands use the one on
+    this machine, whose state is in ORLOP_HOME (~/.orlop).
     """
 
 

@@ -20,6 +20,11 @@ _SETTINGS = (
         help="For services that reserve nothing, such as memory=128M.",
     ),
     click.option("--exclusive/--shared", default=None, help="Only for services that name the pool."),
+    click.option(
+        "--allow-privileged/--no-allow-privileged",
+        default=None,
+        help="Let those who are not admins have what amounts to root on its nodes.",
+    ),
 )
 
 
@@ -63,12 +68,15 @@ def ls(as_json: bool) -> None:
             p.nodes,
             p.strategy,
             "yes" if p.exclusive else "",
+            "allowed" if p.allow_privileged else "",
             ", ".join(f"{name}={ratio:g}" for name, ratio in p.overcommit.items()),
             amounts(p.default_reservation),
         )
         for p in pools
     )
-    show_table(("NAME", "NODES", "STRATEGY", "EXCLUSIVE", "OVERCOMMIT", "DEFAULT RESERVATION"), rows)
+    show_table(
+        ("NAME", "NODES", "STRATEGY", "EXCLUSIVE", "PRIVILEGED", "OVERCOMMIT", "DEFAULT RESERVATION"), rows
+    )
 
 
 @pool.command()

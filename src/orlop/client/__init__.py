@@ -1,6 +1,6 @@
 """The HTTP API as Python. It is synchronous, and safe to share between threads.
 
-client = Client()  # ORLOP_SERVER and ORLOP_TOKEN, or else the cluster on this machine.
+client = Client()  # The cluster that the command line would use.
 client.scale("shop", {"web": 5})
 for app in client.watch("shop", timeout_s=60):
     if all(service.settled for service in app.services):
@@ -17,6 +17,7 @@ from orlop.model.errors import (
     NoRoom,
     NotFound,
     OrlopError,
+    Overloaded,
     TimedOut,
     Unauthorized,
     Unavailable,
@@ -60,6 +61,7 @@ __all__ = [
     "NoRoom",
     "NotFound",
     "OrlopError",
+    "Overloaded",
     "PlacementSpec",
     "Port",
     "RegistryLogin",

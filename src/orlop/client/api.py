@@ -15,6 +15,7 @@ from orlop.model import views
 from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, TimedOut, Unavailable
 from orlop.model.snapshot import Snapshot
 from orlop.model.spec import Deployment
+from orlop.model.users import Notes, OwnerChange, TokenRequest, TokenView, UserChange, UserView
 from orlop.model.views import AppView, Changes, LogLine, RunView, TaskView, Why
 
 _POLL_S = 20.0
@@ -25,8 +26,8 @@ class Client:
     def __init__(self, server: str | None = None, token: str | None = None, *, timeout_s: float = 60) -> None:
         is_local = not (server or token) and home.is_local_meant()
         hint = "The local cluster is not running: start it with `orlop local start`." if is_local else ""
-        server = server or ("" if token else os.environ.get("ORLOP_SERVER", ""))
-        self._http = Transport(server, token or home.default_token(), timeout_s, hint)
+        default_server, token = ("", token) if token else home.default_cluster()
+        self._http = Transport(server or default_server, token, timeout_s, hint)
 
     @property
     def url(self) -> str:
@@ -219,7 +220,7 @@ class Client:
         return self._http.get(path_of("pools"), list[views.PoolView])
 
     def create_pool(self, pool: str, **settings: Any) -> None:
-        """The settings are strategy, overcommit, exclusive and default_reservation."""
+        """The settings are strategy, overcommit, exclusive, default_reservation and allow_privileged."""
         self._do("POST", path_of("pools", pool), views.PoolChange(**settings))
 
     def change_pool(self, pool: str, **settings: Any) -> None:
@@ -227,6 +228,37 @@ class Client:
 
     def remove_pool(self, pool: str) -> None:
         self._do("DELETE", path_of("pools", pool))
+
+    def me(self) -> UserView:
+        return self._http.get(path_of("me"), UserView)
+
+    def users(self) -> list[UserView]:
+        return self._http.get(path_of("users"), list[UserView])
+
+    def create_user(self, user: str, **settings: Any) -> None:
+        """The settings are role, pools and quota."""
+        self._do("POST", path_of("users", user), UserChange(**settings))
+
+    def change_user(self, user: str, **settings: Any) -> list[str]:
+        """Returns warnings of what runs on although the user could no longer deploy it."""
+        return self._http.write("PATCH", path_of("users", user), Notes, UserChange(**settings)).notes
+
+    def remove_user(self, user: str) -> None:
+        self._do("DELETE", path_of("users", user))
+
+    def give_app(self, app: str, user: str) -> list[str]:
+        """Returns warnings, as `change_user` does."""
+        return self._http.write("PUT", path_of("apps", app, "owner"), Notes, OwnerChange(user)).notes
+
+    def tokens(self) -> list[TokenView]:
+        return self._http.get(path_of("tokens"), list[TokenView])
+
+    def create_token(self, user: str, *, ttl_s: float = 90 * 86400, note: str = "") -> str:
+        body = TokenRequest(ttl_s, note)
+        return self._http.write("POST", path_of("users", user, "tokens"), views.NewToken, body).token
+
+    def revoke_token(self, token_id: str) -> None:
+        self._do("DELETE", path_of("tokens", token_id))
 
     def volumes(self) -> list[views.VolumeView]:
         return self._http.get(path_of("volumes"), list[views.VolumeView])

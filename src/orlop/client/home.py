@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from orlop.client import contexts
 from orlop.model.errors import Invalid, Unavailable
 
 
@@ -20,18 +21,26 @@ def local_directory() -> Path:
 
 def is_local_meant() -> bool:
     is_named = os.environ.get("ORLOP_SERVER") or os.environ.get("ORLOP_TOKEN")
-    return not is_named and not os.path.exists(server_directory() / "admin.token")
+    return not (is_named or _login() or os.path.exists(server_directory() / "admin.token"))
 
 
-def default_token() -> str:
-    """ORLOP_TOKEN, or else that of a server on this machine, or else the local cluster's."""
+def default_cluster() -> tuple[str, str]:
+    """A server, which may be empty, and a token: the environment's, or else the context's, or else those of a
+    server on this machine, or else the local cluster's."""
     if token := os.environ.get("ORLOP_TOKEN"):
-        return token
+        return os.environ.get("ORLOP_SERVER", ""), token
     if os.environ.get("ORLOP_SERVER"):
         raise Invalid(
             "ORLOP_SERVER is set, and ORLOP_TOKEN is not", "The server keeps a token in admin.token."
         )
-    return read_token(local_directory() / "server" if is_local_meant() else server_directory())
+    if login := _login():
+        return login.server, login.token
+    return "", read_token(local_directory() / "server" if is_local_meant() else server_directory())
+
+
+def _login() -> contexts.Login | None:
+    known = contexts.load(home())
+    return known.find(known.selected)
 
 
 def read_token(directory: Path) -> str:
@@ -41,7 +50,7 @@ def read_token(directory: Path) -> str:
     except FileNotFoundError:
         raise Unavailable(
             "no cluster is selected",
-            "Start one here with `orlop local start`, or set ORLOP_SERVER and ORLOP_TOKEN.",
+            "Start one here with `orlop local start`, run `orlop login`, or set ORLOP_TOKEN.",
         ) from None
     except OSError as error:
         raise Unavailable(f"cannot read {path}: {error.strerror}") from error

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orlop.control.admission import admit
+from orlop.control.entitlement import check_name_is_free, confined, entitled
 from orlop.control.pruning import prune_contents
 from orlop.control.rollouts import add_revision, roll_back, roll_to
 from orlop.control.state import State
 from orlop.control.tasks import dismiss, label, replace_at_once
-from orlop.model.errors import Conflict, Forbidden, Invalid, NotFound
+from orlop.model.errors import Conflict, Invalid, NotFound
 from orlop.model.records import App, Content, Intent, Progress, Rollout, Service
 from orlop.model.spec import AppSpec, ServiceSpec
 from orlop.model.status import Desired, TaskState
@@ -48,25 +49,31 @@ def deploy(state: State, sealed: Sealed, remove_orphans: bool = False) -> Change
     app = sealed.app.name
     _store_app(state, sealed)
     replaced = _replaced(state, sealed.app)
-    outcomes = {
-        spec.name: _deploy_service(state, app, spec, replaced.get(spec.name, False))
-        for spec in sealed.app.services
-    }
     notes = []
-    for service in list(state.services_of[app]):
-        if service.name in outcomes or service.name in sealed.keep or service.one_off:
-            continue
-        if service.intent is Intent.REMOVED:
-            continue
-        if remove_orphans:
-            _remove(state, service)
-            outcomes[service.name] = "removed"
-        else:
-            notes.append(f"service {service.name} is no longer in the file; --remove-orphans removes it")
+    with entitled(state, app):
+        outcomes = {
+            spec.name: _deploy_service(state, app, confined(state, spec), replaced.get(spec.name, False))
+            for spec in sealed.app.services
+        }
+        for service in _orphans(state, sealed):
+            if remove_orphans:
+                _remove(state, service)
+                outcomes[service.name] = "removed"
+            else:
+                notes.append(f"service {service.name} is no longer in the file; --remove-orphans removes it")
     services = [state.services[f"{app}/{spec.name}"] for spec in sealed.app.services]
     notes += admit(state, services)
     prune_contents(state, app)
     return _changes(state, app, outcomes, notes)
+
+
+def _orphans(state: State, sealed: Sealed) -> list[Service]:
+    named = {*(spec.name for spec in sealed.app.services), *sealed.keep}
+    return [
+        service
+        for service in state.services_of[sealed.app.name]
+        if not (service.name in named or service.one_off or service.intent is Intent.REMOVED)
+    ]
 
 
 def _changes(state: State, app: str, outcomes: dict[str, str], notes: list[str]) -> Changes:
@@ -76,9 +83,8 @@ def _changes(state: State, app: str, outcomes: dict[str, str], notes: list[str])
 
 def _store_app(state: State, sealed: Sealed) -> None:
     name = sealed.app.name
+    check_name_is_free(state, name)
     app = state.apps.get(name) or App(name, state.author)
-    if app.owner != state.author:
-        raise Forbidden(f"the app {name} belongs to {app.owner}", "Choose another name with -p.")
     app = replace(app, logins=app.logins | dict(sealed.logins))
     if app != state.apps.get(name):
         state.put(app)
@@ -197,16 +203,22 @@ def _existing(state: State, app: str, names: Iterable[str]) -> list[Service]:
 def scale(state: State, app: str, replicas: dict[str, int]) -> Changes:
     if not replicas:
         raise Invalid("no service was named")
-    for service in _existing(state, app, replicas):
-        count = replicas[service.name]
-        check_replicas(count)
-        if state.spec(service).mode.is_global:
-            raise Invalid(f"{service.name} is global, and has one task on each node", "It cannot be scaled.")
-        # A failed update stays paused: scaling is no word that it has been mended.
-        is_paused = service.rollout.state == "failed" and service.good_revision not in ("", service.revision)
-        keep = is_paused or service.rollout.state == "rolling"
-        state.put(replace(service, replicas=count, rollout=service.rollout if keep else Rollout()))
-        state.record("scaled", f"scaled to {count}", service.id)
+    with entitled(state, app):
+        for service in _existing(state, app, replicas):
+            count = replicas[service.name]
+            check_replicas(count)
+            if state.spec(service).mode.is_global:
+                raise Invalid(
+                    f"{service.name} is global, and has one task on each node", "It cannot be scaled."
+                )
+            # A failed update stays paused: scaling is no word that it has been mended.
+            is_paused = service.rollout.state == "failed" and service.good_revision not in (
+                "",
+                service.revision,
+            )
+            keep = is_paused or service.rollout.state == "rolling"
+            state.put(replace(service, replicas=count, rollout=service.rollout if keep else Rollout()))
+            state.record("scaled", f"scaled to {count}", service.id)
     notes = admit(state, find_services(state, app, replicas))
     return _changes(state, app, dict.fromkeys(replicas, "scaled"), notes)
 
@@ -221,10 +233,11 @@ def stop(state: State, app: str, names: Iterable[str] = ()) -> Changes:
 
 def start(state: State, app: str, names: Iterable[str] = ()) -> Changes:
     services = _existing(state, app, names)
-    for service in services:
-        if service.intent is Intent.STOPPED:
-            state.put(_watch_afresh(replace(service, intent=Intent.RUNNING), service))
-            state.record("started", "the service was started", service.id)
+    with entitled(state, app):
+        for service in services:
+            if service.intent is Intent.STOPPED:
+                state.put(_watch_afresh(replace(service, intent=Intent.RUNNING), service))
+                state.record("started", "the service was started", service.id)
     notes = admit(state, services)
     return _changes(state, app, dict.fromkeys((service.name for service in services), "started"), notes)
 
@@ -232,15 +245,16 @@ def start(state: State, app: str, names: Iterable[str] = ()) -> Changes:
 def restart(state: State, app: str, names: Iterable[str] = ()) -> Changes:
     """A rolling update to the same spec. A job runs again, and a scheduled one runs now."""
     services = _existing(state, app, names)
-    for service in services:
-        current = state.revisions[service.revision]
-        service = replace(service, intent=Intent.RUNNING)
-        if current.spec.schedule:
-            state.put(replace(service, run_queued=True))
-        else:
-            revision = add_revision(state, service.id, current.spec, current.restarts + 1, "restart")
-            state.put(roll_to(state, service, revision, Rollout()))
-        state.record("restarted", "a restart was asked for", service.id)
+    with entitled(state, app):
+        for service in services:
+            current = state.revisions[service.revision]
+            service = replace(service, intent=Intent.RUNNING)
+            if current.spec.schedule:
+                state.put(replace(service, run_queued=True))
+            else:
+                revision = add_revision(state, service.id, current.spec, current.restarts + 1, "restart")
+                state.put(roll_to(state, service, revision, Rollout()))
+            state.record("restarted", "a restart was asked for", service.id)
     return _changes(state, app, dict.fromkeys((service.name for service in services), "updated"), [])
 
 
@@ -261,7 +275,8 @@ def rollback(state: State, app: str, name: str, number: int | None = None) -> Ch
     if not choices:
         wanted = "no earlier revision that was rolled out" if number is None else f"no revision {number}"
         raise NotFound(f"{name} has {wanted}", f"`orlop inspect -p {app} {name}` lists those that are kept.")
-    roll_back(state, service, choices[0], Rollout(back=True))
+    with entitled(state, app):
+        roll_back(state, service, choices[0], Rollout(back=True))
     return _changes(state, app, {name: "updated"}, admit(state, [state.services[service.id]]))
 
 
@@ -273,10 +288,11 @@ def begin_run(state: State, sealed: Sealed, *, leased: bool) -> Changes:
     if spec.schedule or spec.mode.is_global:
         raise Invalid("a run happens once, on one node")
     _store_app(state, sealed)
-    spec = replace(spec, name=f"{spec.name[:100]}-run-{state.new_id()[-8:]}", replicas=1)
+    spec = replace(confined(state, spec), name=f"{spec.name[:100]}-run-{state.new_id()[-8:]}", replicas=1)
     key = f"{app}/{spec.name}"
     service = Service(key, app, spec.name, "", 1, state.author, one_off=True, leased=leased)
-    state.put(roll_to(state, service, add_revision(state, key, spec, 0), Rollout()))
+    with entitled(state, app):
+        state.put(roll_to(state, service, add_revision(state, key, spec, 0), Rollout()))
     state.record("created", "a one-off task was submitted", key)
     return _changes(state, app, {spec.name: "created"}, admit(state, [state.services[key]]))
 

@@ -136,5 +136,7 @@ def remove_pool(state: State, name: str) -> None:
     for service in state.services.values():
         if service.intent is not Intent.REMOVED and name in state.spec(service).placement.pools:
             raise Conflict(f"{service.id} names the pool {name}", "Change or remove that service first.")
+    if users := [user.id for user in state.users.values() if name in user.pools]:
+        raise Conflict(f"{users[0]} is confined to the pool {name}", "Change that user first.")
     state.delete(pool)
     state.record("pool", f"the pool {name} was removed")

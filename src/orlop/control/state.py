@@ -34,6 +34,7 @@ from orlop.model.records import (
     Service,
     Task,
     Token,
+    User,
     Volume,
 )
 from orlop.model.spec import ServiceSpec
@@ -55,6 +56,7 @@ class State:
         self.agenda = Agenda()
 
         self.clusters: dict[str, Cluster] = {}
+        self.users: dict[str, User] = {}
         self.tokens: dict[str, Token] = {}
         self.pools: dict[str, Pool] = {}
         self.networks: dict[str, ClusterNetwork] = {}
@@ -69,6 +71,7 @@ class State:
         self.events: dict[str, Event] = {}
         self.receipts: dict[str, Receipt] = {}
 
+        self.apps_of = Index[App]()  # By owner.
         self.services_of = Index[Service]()  # By app.
         self.contents_of = Index[Content]()  # By app.
         self.revisions_of = Index[Revision]()  # By service.
@@ -77,6 +80,7 @@ class State:
         self.holds_on = Index[Task]()  # By node.
         self.copies_of = Index[Volume]()  # By name.
         self.volumes_on = Index[Volume]()  # By node.
+        self.volumes_of = Index[Volume]()  # By app.
         self.image_volumes_of = Index[Volume]()  # By service.
         self.global_services: dict[str, None] = {}
         self.publishers: dict[str, None] = {}  # Services with a published port.
@@ -90,12 +94,13 @@ class State:
         self._last_id = 0
         self._tables: dict[type[Record], tuple[dict[str, Any], Callable[[str, Any, Any], None] | None]] = {
             Cluster: (self.clusters, None),
+            User: (self.users, None),
             Token: (self.tokens, None),
             Pool: (self.pools, self._pool_changed),
             ClusterNetwork: (self.networks, self._network_changed),
             Lease: (self.leases, self._lease_changed),
             Node: (self.nodes, self._node_changed),
-            App: (self.apps, None),
+            App: (self.apps, self._app_changed),
             Content: (self.contents, self._content_changed),
             Revision: (self.revisions, self._revision_changed),
             Service: (self.services, self._service_changed),
@@ -209,6 +214,9 @@ class State:
     def _is_draining(self, name: str) -> bool:
         return name in self.nodes and self.nodes[name].availability is Availability.DRAINING
 
+    def _app_changed(self, key: str, before: App | None, after: App | None) -> None:
+        self.apps_of.update(key, before.owner if before else None, after.owner if after else None, after)
+
     def _service_changed(self, key: str, before: Service | None, after: Service | None) -> None:
         self.services_of.update(key, before.app if before else None, after.app if after else None, after)
         self.agenda.dirty[key] = None
@@ -217,6 +225,12 @@ class State:
         for other in self._watched.get(key, ()):
             if other in self.services and self.services[other].intent is not Intent.RUNNING:
                 self.agenda.dirty[other] = None  # It stops once those that depend on it have.
+        if before and after and before.owner != after.owner:
+            # A request names the owner, for nodes that are reserved.
+            for revision in self.revisions_of[key]:
+                self.occupancy.forget_revision(revision.id)
+                self.occupancy.request(revision.id)
+            self.agenda.room_changed = True
         if before and after and before.revision == after.revision:
             return
         self.addresses.unsettled[key] = None
@@ -285,6 +299,7 @@ class State:
         for index, field in (
             (self.copies_of, "name"),
             (self.volumes_on, "node"),
+            (self.volumes_of, "app"),
             (self.image_volumes_of, "service"),
         ):
             index.update(key, getattr(before, field, None), getattr(after, field, None), after)

@@ -13,6 +13,7 @@ from orlop.control.tasks import is_lost, may_be_running
 from orlop.model import views
 from orlop.model.errors import NotFound
 from orlop.model.records import Event, Intent, Node, Pool, Service, Task, Volume
+from orlop.model.snapshot import outline
 from orlop.model.spec import Port, ServiceSpec
 from orlop.model.status import TaskState
 
@@ -104,6 +105,7 @@ def service_view(state: State, service: Service) -> views.ServiceView:
         message,
         rollout.last_output if has_failed else "",
         service.one_off,
+        service.owner,
     )
 
 
@@ -149,7 +151,9 @@ def service_detail(state: State, app: str, name: str) -> views.ServiceDetail:
         )
         for r in sorted(state.revisions_of[service.id], key=lambda revision: revision.number)
     ]
-    spec = msgspec.to_builtins(state.spec(service))
+    user = state.users.get(state.author)
+    is_stranger = user and user.role != "admin" and user.id != service.owner
+    spec = msgspec.to_builtins(outline(state.spec(service)) if is_stranger else state.spec(service))
     return views.ServiceDetail(
         service_view(state, service), spec, revisions, task_views(state, [service], past=True)
     )
@@ -207,7 +211,13 @@ def drain_view(state: State, node: Node) -> views.DrainView:
 def pool_view(state: State, pool: Pool) -> views.PoolView:
     count = sum(node.pool == pool.id for node in state.nodes.values())
     return views.PoolView(
-        pool.id, pool.strategy, pool.overcommit, pool.exclusive, pool.default_reservation, count
+        pool.id,
+        pool.strategy,
+        pool.overcommit,
+        pool.exclusive,
+        pool.default_reservation,
+        count,
+        pool.allow_privileged,
     )
 
 

@@ -108,7 +108,9 @@ def pinned_node(state: State, service: Service, task: Task) -> str:
 def claim(state: State, app: str, node: str, names: Iterable[str], *, pin: bool) -> None:
     for name in names:
         volume = state.volumes.get(f"{node}/{name}") or Volume(f"{node}/{name}", name, node)
-        claimed = replace(volume, app=volume.app or app, pinned=volume.pinned or pin, forgotten=False)
+        if volume.forgotten or not volume.app:
+            volume = replace(volume, app=app, owner=state.apps[app].owner)
+        claimed = replace(volume, pinned=volume.pinned or pin, forgotten=False)
         if claimed != state.volumes.get(volume.id):
             state.put(claimed)
 

@@ -7,6 +7,7 @@
         NotFound
         Conflict         the input is fine, but the cluster's state is against it
         Unavailable      something cannot be reached or written just now
+            Overloaded   this caller has too much in hand, and nothing was done
         NoRoom           no node can take the task
         CouldNotStart    a node took the task and could not start it
         TimedOut
@@ -60,6 +61,11 @@ class Unavailable(OrlopError):
     http_status = 503
 
 
+class Overloaded(Unavailable):
+    code = "overloaded"
+    http_status = 429
+
+
 class NoRoom(OrlopError):
     code = "no_room"
     http_status = 409
@@ -75,7 +81,7 @@ class TimedOut(OrlopError):
     http_status = 408
 
 
-_BY_CODE = {kind.code: kind for kind in OrlopError.__subclasses__()}
+_BY_CODE = {kind.code: kind for kind in OrlopError.__subclasses__()} | {Overloaded.code: Overloaded}
 
 
 def error_from_code(code: str, message: str, hint: str = "") -> OrlopError:

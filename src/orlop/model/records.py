@@ -171,6 +171,7 @@ class Pool(Record, frozen=True):
     overcommit: dict[str, float] = {}
     exclusive: bool = False
     default_reservation: dict[str, float] = {}
+    allow_privileged: bool = False  # Those who are not admins may have what amounts to root on its nodes.
 
 
 class ClusterNetwork(Record, frozen=True):
@@ -185,14 +186,22 @@ class Lease(Record, frozen=True):
     addresses: str
 
 
+class User(Record, frozen=True):
+    role: Literal["viewer", "deployer", "admin"]
+    pools: tuple[str, ...] = ()  # The only ones that the user's apps may use. Empty is any.
+    quota: dict[str, float] = {}
+
+
 class Token(Record, frozen=True):
     """Its id is the hash of its secret."""
 
-    role: Literal["admin", "join", "node", "discovery"]
+    role: Literal["user", "join", "node", "discovery"]
     name: str = ""  # The user or the node.
     expires_at: float = 0
     pool: str = DEFAULT_POOL  # This and node_role are what a join token gives its nodes.
     node_role: str = ""
+    created_at: float = 0
+    note: str = ""
 
 
 class Volume(Record, frozen=True):
@@ -207,6 +216,7 @@ class Volume(Record, frozen=True):
     used_by: str = ""
     service: str = ""  # With `slot`, set for a volume that the image declares.
     slot: int = 0
+    owner: str = ""  # Its app's, which it outlasts.
 
 
 class Content(Record, frozen=True):
@@ -236,6 +246,7 @@ class Receipt(Record, frozen=True):
 # Stored names, in an order in which each record finds those that it refers to.
 KINDS: dict[str, type[Record]] = {
     "cluster": Cluster,
+    "user": User,
     "token": Token,
     "pool": Pool,
     "network": ClusterNetwork,

@@ -86,6 +86,7 @@ class ServiceView(View, frozen=True):
     message: str
     last_output: str
     one_off: bool
+    owner: str
 
 
 class AppView(View, frozen=True):
@@ -176,6 +177,7 @@ class PoolView(View, frozen=True):
     exclusive: bool
     default_reservation: dict[str, float]
     nodes: int
+    allow_privileged: bool = False
 
 
 class VolumeView(View, frozen=True):
@@ -296,6 +298,7 @@ class PoolChange(Body, frozen=True):
     overcommit: dict[str, float] | None = None
     exclusive: bool | None = None
     default_reservation: dict[str, float] | None = None
+    allow_privileged: bool | None = None
 
 
 class NetworkChange(Body, frozen=True):

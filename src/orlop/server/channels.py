@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -88,6 +88,12 @@ class Channels:
         awaited.arrived.set_result(Channel(node, socket))
         # It lives no longer than the agent's stream, whose heartbeats show whether the node is still there.
         await asyncio.wait([awaited.released, link.closed], return_when="FIRST_COMPLETED")
-        if request.transport:
-            request.transport.abort() if link.closed.done() else request.transport.close()
+        hang_up(request, abort=link.closed.done())
         return socket
+
+
+def hang_up(request: web.Request, *, abort: bool) -> None:
+    # On Python 3.11 a TLS transport that has been closed twice has lost the object that both calls go to.
+    with suppress(AttributeError):
+        if transport := request.transport:
+            transport.abort() if abort else transport.close()

@@ -3,45 +3,44 @@
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import structlog
 from aiohttp import web
 
+from orlop.control.core import Plan
 from orlop.control.state import State
-from orlop.model.errors import Forbidden, Invalid, OrlopError, Unauthorized
-from orlop.model.limits import MAX_REQUEST_BYTES
-from orlop.model.records import Receipt, Token
+from orlop.model.errors import Invalid, OrlopError
+from orlop.model.records import App, Receipt, Token, User
 from orlop.model.views import Problem
-from orlop.pki.tokens import hash_secret, parse_token
+from orlop.server import access
+from orlop.server.channels import hang_up
 from orlop.server.context import Context
+from orlop.server.load import Load, Share
 
 T = TypeVar("T")
 
 _LONGEST_WAIT_S = 60
-_ROLES = {
-    "admin": "a user's token",
-    "join": "a join token",
-    "node": "a node's own token",
-    "discovery": "a discovery token",
-}
-_REMEDIES = {
-    "admin": "The server keeps one in admin.token.",
-    "discovery": "Make one with `orlop network token`.",
-}
 
 log = structlog.get_logger()
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """One request whose token has been accepted."""
 
     server: Context
     request: web.Request
     token: Token
+    role: str  # That the route needs.
+    share: Share
     streaming: bool = False
+
+    def authorize(self, state: State) -> None:
+        """Again with each read and write, since a token or an app may have changed hands meanwhile."""
+        access.authorize(state, self.token.id, self.role, access.app_of(state, self.request))
 
     def path(self, name: str) -> str:
         return self.request.match_info[name]
@@ -65,15 +64,17 @@ class Call:
         raise Invalid(f"{name} must be a number, and not negative")
 
     async def body(self, kind: type[T]) -> T:
-        if (self.request.content_length or 0) > MAX_REQUEST_BYTES:
-            raise Invalid(f"the request has more than {MAX_REQUEST_BYTES >> 20} MiB")
         try:
-            return msgspec.json.decode(await self.request.read() or b"{}", type=kind)
+            return msgspec.json.decode(await self.share.read(self.request) or b"{}", type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise Invalid(f"the request's body is wrong: {error}") from error
 
     async def read(self, query: Callable[[State], T]) -> T:
-        return await self.server.writer.read(query, self.token.name)
+        def allowed(state: State) -> T:
+            self.authorize(state)
+            return query(state)
+
+        return await self.server.writer.read(allowed, self.token.name)
 
     async def write(self, command: Callable[[State], object]) -> msgspec.Raw:
         """With an Idempotency-Key, a repeated request gets the first one's answer, and changes nothing."""
@@ -85,6 +86,7 @@ class Call:
         def once(state: State) -> bytes:
             if key and receipt_id in state.receipts:
                 return state.receipts[receipt_id].answer
+            self.authorize(state)
             answer = msgspec.json.encode(command(state) or {})
             if key:
                 state.put(Receipt(receipt_id, state.now, answer))
@@ -105,8 +107,7 @@ class Call:
         return response
 
     def drop(self) -> None:
-        if self.request.transport:
-            self.request.transport.abort()
+        hang_up(self.request, abort=True)
 
 
 Handler = Callable[[Call], Awaitable[Any]]
@@ -129,45 +130,54 @@ class Routes(list[Route]):
 
 
 def build_app(server: Context, routes: list[Route]) -> web.Application:
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_as_problem])
+    app = web.Application(middlewares=[_as_problem])
+    door = _Door(server)
     for route in routes:
-        app.router.add_route(route.method, route.path, _guarded(server, route))
+        app.router.add_route(route.method, route.path, partial(door.handle, route))
     return app
 
 
-def _guarded(server: Context, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        call = Call(server, request, await _authenticate(server, request, route.role))
-        try:
-            answer = await route.handler(call)
-        except Exception:
-            if call.streaming:
-                call.drop()  # The status has been sent. A cut stream is the only way left to show a failure.
-            raise
-        if isinstance(answer, web.StreamResponse):
-            return answer
-        return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+class _Door:
+    """Every request comes through here."""
 
-    return handle
+    def __init__(self, server: Context) -> None:
+        self._server = server
+        self._load = Load()
+        self._calls: set[Call] = set()  # Users' only. An agent is told when its node is removed.
+        server.writer.on_commit.append(self._end_forbidden_streams)
 
+    async def handle(self, route: Route, request: web.Request) -> web.StreamResponse:
+        token_id = access.token_id_of(request)
+        token = await self._server.writer.read(
+            lambda state: access.authorize(state, token_id, route.role, access.app_of(state, request))
+        )
+        with self._load.admit(token) as share:
+            call = Call(self._server, request, token, route.role, share)
+            if token.role == "user":
+                self._calls.add(call)
+            try:
+                answer = await route.handler(call)
+                if isinstance(answer, web.StreamResponse):
+                    return answer
+                response = web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+                # Sent from here, so that an answer that is not being read still counts as a request.
+                await response.prepare(request)
+                await response.write_eof()
+                return response
+            except Exception:
+                if call.streaming:
+                    call.drop()  # The status has been sent. A cut stream is the only way left to show it.
+                raise
+            finally:
+                self._calls.discard(call)
 
-async def _authenticate(server: Context, request: web.Request, role: str) -> Token:
-    scheme, _, text = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
-        raise Unauthorized("the request has no token", "Set ORLOP_TOKEN.")
-    try:
-        token_id = hash_secret(parse_token(text).secret)
-    except Invalid as error:
-        raise Unauthorized(error.message, error.hint) from None
-    token, now = await server.writer.read(lambda state: (state.tokens.get(token_id), state.now))
-    remedy = _REMEDIES.get(role, "Make a join token with `orlop node token`.")
-    if token is None:
-        raise Unauthorized("the server does not know this token", remedy)
-    if 0 < token.expires_at < now:
-        raise Unauthorized("the token has expired", remedy)
-    if token.role != role:
-        raise Forbidden(f"this needs {_ROLES[role]}, and was given {_ROLES[token.role]}", remedy)
-    return token
+    def _end_forbidden_streams(self, plan: Plan) -> None:
+        if self._calls and any(c.before and c.kind in (Token, User, App) for c in plan.changes):
+            for call in [call for call in self._calls if call.streaming]:
+                try:
+                    call.authorize(self._server.writer.control.state)
+                except OrlopError:
+                    call.drop()
 
 
 @web.middleware
@@ -186,7 +196,9 @@ async def _as_problem(
     except Exception:
         log.exception("a bug was met; please report it", path=request.path)
         status, problem = 500, Problem("failed", "the server met a bug", "Its log has the details.")
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
+    headers = {"Retry-After": "1"} if status in (429, 503) else {}
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     return web.Response(
         status=status, body=msgspec.json.encode(problem), content_type="application/json", headers=headers
     )

@@ -47,7 +47,7 @@ async def _accept(call: Call, deployment: Deployment, *, needs_blobs: bool = Tru
     return seal(call.server.sealer, deployment)
 
 
-@routes.add("PUT", "/apps/{app}")
+@routes.add("PUT", "/apps/{app}", role="deployer")
 async def deploy(call: Call) -> msgspec.Raw:
     body = await call.body(DeployRequest)
     sealed = await _accept(call, body.deployment)
@@ -57,14 +57,14 @@ async def deploy(call: Call) -> msgspec.Raw:
     return await call.write(lambda state: apps.deploy(state, sealed, body.remove_orphans))
 
 
-@routes.add("POST", "/apps/{app}/plan")
+@routes.add("POST", "/apps/{app}/plan", role="deployer")
 async def plan(call: Call) -> Changes:
     body = await call.body(DeployRequest)
     sealed = await _accept(call, body.deployment, needs_blobs=False)
     return await call.read(lambda state: plan_deploy(state, sealed, body.remove_orphans))
 
 
-@routes.add("GET", "/apps/{app}")
+@routes.add("GET", "/apps/{app}", role="viewer")
 async def app(call: Call) -> AppView:
     name = call.path("app")
     await call.wait_for_change(name)
@@ -77,26 +77,26 @@ async def app(call: Call) -> AppView:
     )
 
 
-@routes.add("DELETE", "/apps/{app}")
+@routes.add("DELETE", "/apps/{app}", role="deployer")
 async def remove(call: Call) -> msgspec.Raw:
     names = call.request.query.getall("service", [])
     return await call.write(lambda state: apps.remove(state, call.path("app"), names))
 
 
-@routes.add("POST", "/apps/{app}/scale")
+@routes.add("POST", "/apps/{app}/scale", role="deployer")
 async def scale(call: Call) -> msgspec.Raw:
     body = await call.body(ScaleRequest)
     return await call.write(lambda state: apps.scale(state, call.path("app"), body.replicas))
 
 
-@routes.add("POST", "/apps/{app}/{action:stop|start|restart}")
+@routes.add("POST", "/apps/{app}/{action:stop|start|restart}", role="deployer")
 async def act(call: Call) -> msgspec.Raw:
     body = await call.body(ServicesRequest)
     command = {"stop": apps.stop, "start": apps.start, "restart": apps.restart}[call.path("action")]
     return await call.write(lambda state: command(state, call.path("app"), body.services))
 
 
-@routes.add("POST", "/apps/{app}/services/{service}/rollback")
+@routes.add("POST", "/apps/{app}/services/{service}/rollback", role="deployer")
 async def rollback(call: Call) -> msgspec.Raw:
     body = await call.body(RollbackRequest)
     return await call.write(
@@ -104,12 +104,12 @@ async def rollback(call: Call) -> msgspec.Raw:
     )
 
 
-@routes.add("GET", "/apps/{app}/services/{service}")
+@routes.add("GET", "/apps/{app}/services/{service}", role="viewer")
 async def service(call: Call) -> ServiceDetail:
     return await call.read(lambda state: views.service_detail(state, call.path("app"), call.path("service")))
 
 
-@routes.add("GET", "/apps/{app}/services/{service}/why")
+@routes.add("GET", "/apps/{app}/services/{service}/why", role="viewer")
 async def why_service(call: Call) -> Why:
     name = call.path("service")
     return await call.read(
@@ -117,7 +117,7 @@ async def why_service(call: Call) -> Why:
     )
 
 
-@routes.add("GET", "/services")
+@routes.add("GET", "/services", role="viewer")
 async def services(call: Call) -> list[ServiceView]:
     name = call.text("app")
     return await call.read(
@@ -125,7 +125,7 @@ async def services(call: Call) -> list[ServiceView]:
     )
 
 
-@routes.add("GET", "/tasks")
+@routes.add("GET", "/tasks", role="viewer")
 async def tasks(call: Call) -> list[TaskView]:
     name, node, past = call.text("app"), call.text("node"), call.flag("all")
     names = call.request.query.getall("service", [])
@@ -138,17 +138,17 @@ async def tasks(call: Call) -> list[TaskView]:
     return await call.read(find)
 
 
-@routes.add("GET", "/tasks/{task}")
+@routes.add("GET", "/tasks/{task}", role="viewer")
 async def task(call: Call) -> TaskView:
     return await call.read(lambda state: views.task_view(state, views.find_task(state, call.path("task"))))
 
 
-@routes.add("GET", "/tasks/{task}/why")
+@routes.add("GET", "/tasks/{task}/why", role="viewer")
 async def why_task(call: Call) -> Why:
     return await call.read(lambda state: why.why_task(state, views.find_task(state, call.path("task"))))
 
 
-@routes.add("POST", "/apps/{app}/runs")
+@routes.add("POST", "/apps/{app}/runs", role="deployer")
 async def begin_run(call: Call) -> msgspec.Raw:
     """Unless it is queued, the task is removed if its caller stops asking after it before keeping it."""
     body = await call.body(RunRequest)
@@ -163,7 +163,7 @@ async def begin_run(call: Call) -> msgspec.Raw:
     return await call.write(begin)
 
 
-@routes.add("GET", "/apps/{app}/runs/{service}")
+@routes.add("GET", "/apps/{app}/runs/{service}", role="viewer")
 async def run(call: Call) -> RunView:
     name, control = call.path("app"), call.server.writer.control
     key = f"{name}/{call.path('service')}"
@@ -185,6 +185,6 @@ async def run(call: Call) -> RunView:
     return await call.read(find)
 
 
-@routes.add("POST", "/apps/{app}/runs/{service}/keep")
+@routes.add("POST", "/apps/{app}/runs/{service}/keep", role="deployer")
 async def keep_run(call: Call) -> msgspec.Raw:
     return await call.write(lambda state: apps.keep_run(state, call.path("app"), call.path("service")))

@@ -10,14 +10,14 @@ from orlop.server.watch import EVENTS
 routes = Routes()
 
 
-@routes.add("GET", "/cluster")
+@routes.add("GET", "/cluster", role="viewer")
 async def cluster(call: Call) -> ClusterView:
     return await call.read(
         lambda state: ClusterView(state.cluster.id, __version__, call.server.local, len(state.nodes))
     )
 
 
-@routes.add("GET", "/events")
+@routes.add("GET", "/events", role="viewer")
 async def events(call: Call) -> list[EventView]:
     """The latest `limit` events, or all that follow the event `after`, waiting `wait` seconds for one."""
     after, limit = call.text("after"), call.number("limit")

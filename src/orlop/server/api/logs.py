@@ -22,7 +22,7 @@ _ENTRIES = msgspec.msgpack.Decoder(list[LogEntry])
 _LINES = msgspec.json.Encoder()
 
 
-@routes.add("GET", "/apps/{app}/logs")
+@routes.add("GET", "/apps/{app}/logs", role="viewer")
 async def logs(call: Call) -> web.StreamResponse:
     return await _Reader(call).run()
 

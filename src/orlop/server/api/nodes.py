@@ -1,11 +1,8 @@
 """Nodes and pools."""
 
-import time
-
 import msgspec
 
 from orlop.control import nodes, views, why
-from orlop.model.errors import Invalid
 from orlop.model.records import Token
 from orlop.model.views import (
     DrainView,
@@ -24,7 +21,7 @@ from orlop.server.routing import Call, Routes
 routes = Routes()
 
 
-@routes.add("GET", "/nodes")
+@routes.add("GET", "/nodes", role="viewer")
 async def list_nodes(call: Call) -> list[NodeView]:
     found = await call.read(
         lambda state: [views.node_view(state, state.nodes[key]) for key in sorted(state.nodes)]
@@ -43,12 +40,12 @@ async def remove_node(call: Call) -> msgspec.Raw:
     return await call.write(lambda state: nodes.remove_node(state, call.path("node")))
 
 
-@routes.add("GET", "/nodes/{node}/why")
+@routes.add("GET", "/nodes/{node}/why", role="viewer")
 async def why_node(call: Call) -> Why:
     return await call.read(lambda state: why.why_node(state, nodes.find_node(state, call.path("node"))))
 
 
-@routes.add("GET", "/nodes/{node}/drain")
+@routes.add("GET", "/nodes/{node}/drain", role="viewer")
 async def drain(call: Call) -> DrainView:
     return await call.read(lambda state: views.drain_view(state, nodes.find_node(state, call.path("node"))))
 
@@ -65,15 +62,13 @@ async def remove_strangers(call: Call) -> msgspec.Raw:
 @routes.add("POST", "/join-tokens")
 async def make_join_token(call: Call) -> NewToken:
     body = await call.body(JoinTokenRequest)
-    if not 0 <= body.ttl_s < 2**32:
-        raise Invalid(f"a token cannot live for {body.ttl_s} seconds")
     await call.read(lambda state: nodes.find_pool(state, body.pool))
-    expires_at = time.time() + body.ttl_s if body.ttl_s else 0
+    expires_at = tokens.expiry(body.ttl_s)
     token = Token("", "join", call.token.name, expires_at, body.pool, body.role)
-    return NewToken(await tokens.issue(call.server, token), expires_at)
+    return NewToken(await tokens.issue(call.server, token, call.token.name), expires_at)
 
 
-@routes.add("GET", "/pools")
+@routes.add("GET", "/pools", role="viewer")
 async def list_pools(call: Call) -> list[PoolView]:
     return await call.read(
         lambda state: [views.pool_view(state, state.pools[name]) for name in sorted(state.pools)]

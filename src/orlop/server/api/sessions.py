@@ -19,13 +19,14 @@ from orlop.server.routing import Call, Routes
 routes = Routes()
 
 
-@routes.add("POST", "/tasks/{task}/exec")
+@routes.add("POST", "/tasks/{task}/exec", role="deployer")
 async def execute(call: Call) -> web.StreamResponse:
     body = await call.body(ExecRequest)
     if not body.command:
         raise Invalid("there is no command")
 
     def note(state: State) -> Task:
+        call.authorize(state)
         task = views.find_task(state, call.path("task"))
         if task.status.state is not TaskState.RUNNING:
             raise Conflict(f"{label(task)} is {task.status.state}, not running")
@@ -55,7 +56,7 @@ async def execute(call: Call) -> web.StreamResponse:
     return response
 
 
-@routes.add("POST", "/sessions/{session}/input")
+@routes.add("POST", "/sessions/{session}/input", role="deployer")
 async def send_input(call: Call) -> dict[str, str]:
     owner, channel = call.server.sessions.get(call.path("session"), ("", None))
     if channel is None or owner != call.token.id:

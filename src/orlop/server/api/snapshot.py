@@ -12,7 +12,7 @@ from orlop.server.routing import Call, Routes
 routes = Routes()
 
 
-@routes.add("GET", "/snapshot")
+@routes.add("GET", "/snapshot", role="viewer")
 async def snapshot(call: Call) -> Snapshot:
     return await call.read(take_snapshot)
 

@@ -18,6 +18,7 @@ from orlop.model.volumes import is_folder
 from orlop.model.wire import ExportVolume, Frame, ImportVolume, RemoveVolume
 from orlop.server import trials
 from orlop.server.channels import Channel
+from orlop.server.load import next_part
 from orlop.server.routing import Call, Routes
 
 routes = Routes()
@@ -25,19 +26,19 @@ routes = Routes()
 _CHUNK_BYTES = 2**18
 
 
-@routes.add("GET", "/blobs/{digest}")
+@routes.add("GET", "/blobs/{digest}", role="deployer")
 async def has_blob(call: Call) -> dict[str, bool]:
     return {"present": call.server.blobs.touch(call.path("digest"))}
 
 
-@routes.add("PUT", "/blobs/{digest}")
+@routes.add("PUT", "/blobs/{digest}", role="deployer")
 async def put_blob(call: Call) -> dict[str, bool]:
     blobs, digest, size = call.server.blobs, call.path("digest"), call.request.content_length
     if size is None or size > MAX_BLOB_BYTES:
         raise Invalid(f"a blob needs a Content-Length, of at most {MAX_BLOB_BYTES >> 30} GiB")
     try:
         with closing(blobs.upload(digest)) as upload:
-            async for chunk in call.request.content.iter_chunked(_CHUNK_BYTES):
+            while chunk := await next_part(call.request):
                 await asyncio.to_thread(upload.write, chunk)
             await asyncio.to_thread(upload.finish)
     except ConnectionError:
@@ -47,7 +48,7 @@ async def put_blob(call: Call) -> dict[str, bool]:
     return {"present": True}
 
 
-@routes.add("GET", "/volumes")
+@routes.add("GET", "/volumes", role="viewer")
 async def list_volumes(call: Call) -> list[VolumeView]:
     await trials.refresh_volumes(call.server)
     found = await call.read(lambda state: list(state.volumes.values()))
