@@ -112,6 +112,7 @@ def _replaced(state: State, app: AppSpec) -> dict[str, bool]:
 def _deploy_service(state: State, app: str, spec: ServiceSpec, restart: bool) -> str:
     key = f"{app}/{spec.name}"
     before = state.services.get(key)
+    _check_is_ours(before)
     current = state.revisions[before.revision] if before else None
     service = before or Service(key, app, spec.name, "", spec.replicas, state.author)
     service = replace(service, replicas=spec.replicas, intent=Intent.RUNNING)
@@ -191,13 +192,20 @@ def remove(state: State, app: str, names: Iterable[str] = ()) -> Changes:
     return changes
 
 
-def _existing(state: State, app: str, names: Iterable[str]) -> list[Service]:
+def _existing(state: State, app: str, names: Iterable[str], *, to_stop: bool = False) -> list[Service]:
     named = list(names)
     services = find_services(state, app, named)
     for service in services if named else ():
         if service.intent is Intent.REMOVED:
             raise Conflict(f"service {service.name} is being removed")
+        if not to_stop:
+            _check_is_ours(service)
     return [s for s in services if s.intent is not Intent.REMOVED and (named or not s.one_off)]
+
+
+def _check_is_ours(service: Service | None) -> None:
+    if service and service.framework_task:
+        raise Conflict(f"{service.name} is a Mesos framework's task", "It can only be stopped or removed.")
 
 
 def scale(state: State, app: str, replicas: dict[str, int]) -> Changes:
@@ -224,7 +232,7 @@ def scale(state: State, app: str, replicas: dict[str, int]) -> Changes:
 
 
 def stop(state: State, app: str, names: Iterable[str] = ()) -> Changes:
-    services = _existing(state, app, names)
+    services = _existing(state, app, names, to_stop=True)
     for service in services:
         state.put(replace(service, intent=Intent.STOPPED))
         state.record("stopped", "the service was stopped", service.id)

@@ -88,7 +88,8 @@ def prune_expired(state: State) -> None:
     finished = [
         service
         for service in state.services.values()
-        if service.one_off and (service.progress.completed or service.progress.failed)
+        if (service.one_off and (service.progress.completed or service.progress.failed))
+        or (service.framework_task and service.intent is Intent.STOPPED and not service.progress.leaving)
     ]
     for service in sorted(finished, key=lambda service: service.revision)[: -state.settings.kept_one_offs]:
         state.put(replace(service, intent=Intent.REMOVED))

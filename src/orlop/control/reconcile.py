@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from orlop.control import jobs, moves, pruning, rollouts, slots, volumes
 from orlop.control.dependencies import unmet_dependency
+from orlop.control.frameworks import updates
 from orlop.control.roster import Roster
 from orlop.control.state import State
 from orlop.control.tasks import (
@@ -39,12 +40,15 @@ def reconcile(state: State, service_id: str) -> None:
     if service is None:
         state.agenda.enqueue(service_id, [])
         return
+    if service.framework_task:
+        service = updates.follow(state, service)
     if service.intent is not Intent.RUNNING:
         _wind_down(state, service)
         return
     roster = Roster(state, service)
     mark = state.mark
-    for step in _STEPS:
+    # A framework decides for itself what to run again, and where.
+    for step in (rollouts.judge_failures,) if service.framework_task else _STEPS:
         step(state, roster)
         if state.mark != mark:
             state.agenda.dirty[service_id] = None

@@ -24,6 +24,8 @@ from orlop.model.records import (
     ClusterNetwork,
     Content,
     Event,
+    Framework,
+    FrameworkTask,
     Intent,
     Lease,
     Node,
@@ -68,6 +70,8 @@ class State:
         self.services: dict[str, Service] = {}
         self.volumes: dict[str, Volume] = {}
         self.tasks: dict[str, Task] = {}
+        self.frameworks: dict[str, Framework] = {}
+        self.framework_tasks: dict[str, FrameworkTask] = {}
         self.events: dict[str, Event] = {}
         self.receipts: dict[str, Receipt] = {}
 
@@ -78,6 +82,7 @@ class State:
         self.tasks_of = Index[Task]()  # By service.
         self.tasks_on = Index[Task]()  # By node.
         self.holds_on = Index[Task]()  # By node.
+        self.launched_by = Index[FrameworkTask]()  # By framework.
         self.copies_of = Index[Volume]()  # By name.
         self.volumes_on = Index[Volume]()  # By node.
         self.volumes_of = Index[Volume]()  # By app.
@@ -106,6 +111,8 @@ class State:
             Service: (self.services, self._service_changed),
             Volume: (self.volumes, self._volume_changed),
             Task: (self.tasks, self._task_changed),
+            Framework: (self.frameworks, None),
+            FrameworkTask: (self.framework_tasks, self._framework_task_changed),
             Event: (self.events, None),
             Receipt: (self.receipts, None),
         }
@@ -290,6 +297,13 @@ class State:
         )
         if after is None:
             self.occupancy.forget_revision(key)
+
+    def _framework_task_changed(
+        self, key: str, before: FrameworkTask | None, after: FrameworkTask | None
+    ) -> None:
+        self.launched_by.update(
+            key, before.framework if before else None, after.framework if after else None, after
+        )
 
     def _content_changed(self, key: str, before: Content | None, after: Content | None) -> None:
         app = key.partition("/")[0]

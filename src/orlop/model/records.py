@@ -96,6 +96,7 @@ class Service(Record, frozen=True):
     run_queued: bool = False
     one_off: bool = False  # Made by `orlop run`.
     leased: bool = False  # Removed if its caller goes away.
+    framework_task: str = ""  # Set if a Mesos framework launched it. Its one task is then never replaced.
 
 
 class Task(Record, frozen=True):
@@ -195,7 +196,7 @@ class User(Record, frozen=True):
 class Token(Record, frozen=True):
     """Its id is the hash of its secret."""
 
-    role: Literal["user", "join", "node", "discovery"]
+    role: Literal["user", "join", "node", "discovery", "framework"]
     name: str = ""  # The user or the node.
     expires_at: float = 0
     pool: str = DEFAULT_POOL  # This and node_role are what a join token gives its nodes.
@@ -223,6 +224,50 @@ class Content(Record, frozen=True):
     """A secret, config or registry login. Its id is APP/DIGEST."""
 
     sealed: bytes
+
+
+class Framework(Record, frozen=True):
+    """A Mesos framework. One that was removed stays a while, so that its id can be refused."""
+
+    name: str
+    owner: str
+    user: str = ""  # Whom its commands run as.
+    roles: tuple[str, ...] = ()
+    capabilities: tuple[str, ...] = ()
+    failover_timeout_s: float = 0
+    checkpoint: bool = False
+    away_since: float = 0  # 0 while it is subscribed.
+    removed_at: float = 0
+
+
+class Update(Value, frozen=True):
+    """News of a framework's task, in the words of Mesos."""
+
+    state: str
+    time: float
+    uuid: bytes = b""  # With one, it is sent until it is acknowledged.
+    source: str = "SOURCE_MASTER"
+    reason: str = ""
+    message: str = ""
+    healthy: bool | None = None
+
+
+class FrameworkTask(Record, frozen=True):
+    """A task as its framework knows it, until that has acknowledged its end. Its id is FRAMEWORK/NAME."""
+
+    service: str
+    node: str
+    state: str = "TASK_STAGING"
+    healthy: bool | None = None
+    updates: tuple[Update, ...] = ()  # Not yet acknowledged, the oldest first.
+
+    @property
+    def framework(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def name(self) -> str:
+        return self.id.partition("/")[2]
 
 
 class Event(Record, frozen=True):
@@ -258,6 +303,8 @@ KINDS: dict[str, type[Record]] = {
     "service": Service,
     "volume": Volume,
     "task": Task,
+    "framework": Framework,
+    "framework-task": FrameworkTask,
     "event": Event,
     "receipt": Receipt,
 }
