@@ -31,9 +31,27 @@ def test_case(case, result):
         assert value in expect[key] if key in ("added", "removed") else value == expect[key], case["why"]
 
 
-def test_autoscale_cases_are_left_out_with_a_word(result):
-    assert list(json.loads(result.stdout)) == [case["id"] for case in CASES]
-    assert result.stderr.count("left out") == len(ALL) - len(CASES) > 0
+@pytest.mark.parametrize("case", [case for case in ALL if case not in CASES], ids=lambda case: case["id"])
+def test_autoscale_case(case, result):
+    groups = json.loads(result.stdout)[case["id"]]["groups"]
+    for group, expect in zip(groups, case["expect"]["groups"], strict=True):
+        assert group["destroy"] in map(sorted, expect["destroy"]), case["why"]
+        assert group == expect | {"destroy": group["destroy"]}, case["why"]
+
+
+def test_each_set_of_labels_and_each_limit_is_sized_on_its_own(tmp_path):
+    case = {
+        "id": "labelled",
+        "policy": "autoscale",
+        "options": {"limits": [{"labels": {"disk": "ssd"}, "slots_min_limit": 3}]},
+        "nodes": [{"name": "a", "capacity": {"cores": 2}, "labels": {"image": "old"}, "idle_for": 500}],
+        "requests": [{"count": 2, "waited": 9, "labels": {"image": "new"}, "resources": {"cores": 1}}],
+    }
+    assert json.loads(run(tmp_path, [case]).stdout)["labelled"]["groups"] == [
+        {"labels": {"disk": "ssd"}, "slots_delta": 3, "destroy": []},
+        {"labels": {"image": "old"}, "slots_delta": -2, "destroy": ["a"]},
+        {"labels": {"image": "new"}, "slots_delta": 2, "destroy": []},
+    ]
 
 
 def test_outcomes_that_the_file_has_no_case_for(tmp_path):

@@ -56,7 +56,6 @@ class ByMemory(Spec, frozen=True):
     """Keeps room for one more task of the largest size."""
 
     largest_task_bytes: int = 0  # 0 is the largest that the pool runs.
-    max_ratio: float = 1  # How much of a node's memory may be promised.
 
 
 class Scaling(Spec, frozen=True):
@@ -87,7 +86,8 @@ class Scaling(Spec, frozen=True):
     settle_time_s: float = 300  # No consolidation for this long after a node has joined.
     min_saving: float = 0.2  # The part of their price that a swap of nodes must save.
     heal: bool = True
-    rebalance: bool = False
+    heal_after_s: float = 120  # From when a node is lost.
+    waive: tuple[str, ...] = ()  # While the pool can grow, tasks are placed past the limit on these.
 
     @property
     def slot_size(self) -> Mapping[str, float]:
@@ -134,6 +134,8 @@ def check_scaling(scaling: Scaling) -> None:
         raise Invalid(f"min_nodes, {scaling.min_nodes}, is above max_nodes, {scaling.max_nodes}")
     if scaling.min_saving >= 1:
         raise Invalid(f"min_saving is {scaling.min_saving:g}", "It is a fraction of the price, such as 0.2.")
+    if "gpu" in scaling.waive:
+        raise Invalid("waive lists gpu", "GPUs are devices, and their limit cannot be waived.")
     _check_node_rules(scaling)
     _check_against_types(scaling)
     _check_bounds(scaling, Group(()))
@@ -187,7 +189,7 @@ def _check_node_rules(scaling: Scaling) -> None:
         raise Invalid("by_count.max_tasks must be at least 1")
     if rule := scaling.by_memory:
         _check_numbers(rule, " of by_memory")
-        usable = max((kind.resources.get("memory", 0) for kind in scaling.types), default=0) * rule.max_ratio
+        usable = max((kind.resources.get("memory", 0) for kind in scaling.types), default=0)
         if not usable or rule.largest_task_bytes > usable:
             raise Invalid("no machine type has the memory that by_memory asks for")
 
