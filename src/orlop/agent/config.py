@@ -7,6 +7,7 @@ class Config:
     directory: Path
     join: str = field(default="", repr=False)
     join_file: Path | None = None  # Read again whenever the server does not know the node.
+    join_wait_s: float = 0  # How long to keep trying, if the server cannot be reached for the first join.
     server: str = ""  # In place of the token's address.
     name: str = ""
     advertise: str = ""

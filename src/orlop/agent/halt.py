@@ -1,7 +1,12 @@
-"""Stops every task of an agent that is not running. They start again with it, as after a reboot."""
+"""Stops every task of an agent that is not running. They start again with it, as after a reboot.
+
+The `local` provider, which lives in a server, runs this as a program: DIRECTORY FORWARDER_DIRECTORY DRIVER...
+"""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -53,3 +58,8 @@ async def _halt_task(driver: Driver, task_id: str, task: LocalTask | None, spec:
 
 def _no_blob(digest: str) -> AsyncIterator[bytes]:
     raise Unavailable("there is no server to fetch from")
+
+
+if __name__ == "__main__":
+    directory, forwarder, *drivers = sys.argv[1:]
+    asyncio.run(halt(Config(Path(directory), drivers=tuple(drivers), forwarder_directory=Path(forwarder))))

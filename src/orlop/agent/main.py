@@ -50,7 +50,7 @@ async def run_agent(config: Config) -> None:
         agent = Agent(config, identity, uplink, node)
         await node.look_around()
         if join and not identity.joined_with:
-            await agent.join(join)
+            await agent.join_patiently(join)
         async with asyncio.TaskGroup() as group:
             group.create_task(node.run())
             group.create_task(agent.keep_connected())
@@ -115,17 +115,35 @@ class Agent:
         self._uplink.ticket = self._identity.ticket
         log.info("joined", node=identity.name, server=ticket.address)
 
+    async def join_patiently(self, ticket: Ticket) -> None:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._config.join_wait_s
+        while True:
+            try:
+                return await self.join(ticket)
+            except Unavailable as error:
+                if clock() >= deadline:
+                    raise
+                self._note_failure("cannot join yet", error)
+            await self._back_off()
+
     async def keep_connected(self) -> None:
         while True:
             try:
                 await self._connect()
             except OrlopError as error:
-                if str(error) != self._last_failure:
-                    self._last_failure = str(error)
-                    log.warning("no stream to the server; the tasks carry on", cause=str(error))
-            # The jitter spreads out the agents of a server that has just come back.
-            await asyncio.sleep(self._retry_s * random.uniform(0.5, 1))
-            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+                self._note_failure("no stream to the server; the tasks carry on", error)
+            await self._back_off()
+
+    def _note_failure(self, event: str, error: OrlopError) -> None:
+        if str(error) != self._last_failure:
+            self._last_failure = str(error)
+            log.warning(event, cause=str(error))
+
+    async def _back_off(self) -> None:
+        # The jitter spreads out the agents of a server that has just come back.
+        await asyncio.sleep(self._retry_s * random.uniform(0.5, 1))
+        self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
 
     async def _connect(self) -> None:
         try:

@@ -75,6 +75,7 @@ def server(
 @click.command()
 @click.option("--join", default="", metavar="TOKEN", envvar="ORLOP_JOIN_TOKEN", help="Needed the first time.")
 @click.option("--join-file", type=click.Path(path_type=Path), help="A file that holds that token.")
+@click.option("--join-wait", type=SECONDS, default=0, help="How long to wait for a server to join.")
 @click.option("--server", "address", default="", metavar="HOST:PORT", help="In place of the token's address.")
 @click.option("--dir", "directory", type=_FOLDER, help="Its state. By default, ORLOP_HOME/agent.")
 @click.option("--name", default="", help="The node's name. By default, the machine's.")
@@ -113,6 +114,7 @@ def agent(**flags: Any) -> None:
         directory=(flags["directory"] or home.home() / "agent").absolute(),
         join=flags["join"],
         join_file=flags["join_file"],
+        join_wait_s=flags["join_wait"],
         server=flags["address"],
         name=flags["name"],
         advertise=_address(flags["advertise"]),

@@ -47,14 +47,15 @@ def status(as_json: bool) -> None:
             f"there is no local cluster in {home.home()}", "Start one with `orlop local start`."
         )
     server, agents = cluster.pid("server"), {name: cluster.pid(name) for name in cluster.node_names}
+    logs = {name: cluster.log(name) for name in ("server", *agents)}
+    for machine in cluster.bought():
+        agents[machine.name], logs[machine.name] = machine.pid(), machine.log
     if as_json:
         running = {name: pid for name, pid in agents.items() if pid}
         show_json({"url": cluster.url, "server_pid": server, "agent_pids": running})
         return
     show(cluster.url)
-    rows = (
-        (name, pid or "not running", cluster.log(name)) for name, pid in ({"server": server} | agents).items()
-    )
+    rows = ((name, pid or "not running", logs[name]) for name, pid in ({"server": server} | agents).items())
     show_table(("PROCESS", "PID", "LOG"), rows)
 
 

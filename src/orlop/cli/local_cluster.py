@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import psutil
@@ -18,6 +19,9 @@ from msgspec.structs import replace
 
 from orlop.client import Client, Conflict, Invalid, OrlopError, TimedOut, Unavailable, home
 from orlop.model.files import disk_error, write_private
+
+if TYPE_CHECKING:
+    from orlop.providers.local import LocalMachine
 
 _START_S = 60.0
 _STOP_S = 10.0
@@ -44,6 +48,14 @@ class LocalCluster:
     @property
     def node_names(self) -> list[str]:
         return [f"node{number}" for number in range(1, self._settings().nodes + 1)]
+
+    def bought(self) -> "list[LocalMachine]":
+        """The agents that pools have got from the `local` provider."""
+        if not (directory := self._directory / "server" / "providers").is_dir():
+            return []
+        from orlop.providers.local import local_machines
+
+        return local_machines(directory)
 
     def log(self, name: str) -> Path:
         return self._directory / f"{name}.log"
@@ -75,6 +87,10 @@ class LocalCluster:
                 self._end(
                     self.node_names
                 )  # They start again with the new settings, and their tasks carry on.
+            # A running server looks after these itself, and may be in the midst of releasing one.
+            for machine in () if self.pid("server") else self.bought():
+                if not machine.pid():
+                    machine.start(self.url)
             client = self._start_server(settings)
             self._start_agents(client, settings)
             return settings.nodes
@@ -93,7 +109,8 @@ class LocalCluster:
                 Config(self._directory / n, drivers=("docker", "process"), forwarder_directory=shared)
                 for n in self.node_names
             ]
-            for outcome in await asyncio.gather(*map(halt, configs), return_exceptions=True):
+            bought = [asyncio.to_thread(machine.stop) for machine in self.bought()]
+            for outcome in await asyncio.gather(*map(halt, configs), *bought, return_exceptions=True):
                 if isinstance(outcome, BaseException):
                     raise outcome
 
