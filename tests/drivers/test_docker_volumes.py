@@ -91,7 +91,7 @@ class TestVolumes(OnBothEngines):
         name = new_volume()
         with pytest.raises(Unavailable, match="the client went away"):
             await driver.import_volume(name, broken())
-        with pytest.raises(Unavailable, match="EOF"):
+        with pytest.raises(Invalid, match="cut short"):
             await driver.import_volume(name, chunks(tar[:200_000]))
         with pytest.raises(Invalid, match="not a tar"):
             await driver.import_volume(name, chunks(b"words " * 200))

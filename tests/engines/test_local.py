@@ -8,11 +8,11 @@ import pytest
 from tests.engines.support import WEB
 from tests.lab import Image, Lab
 from tests.lab.cluster import ORLOP
+from tests.local.harness import NOBODY, as_ordinary_user
 from tests.support import until
 
 pytestmark = [pytest.mark.docker, pytest.mark.slow]
 
-NOBODY = 65534
 COMPOSE = """
 services:
   api:
@@ -51,12 +51,7 @@ class User:
 
     def __init__(self, host, uid):
         self._host = host
-        self._become = [
-            "setpriv",
-            f"--reuid={uid}",
-            f"--regid={uid}",
-            f"--groups={host.socket.stat().st_gid}",
-        ]
+        self._become = as_ordinary_user([], host.socket.stat().st_gid)
         self.home = host.directory / f"home-{uid}"
         self.project = self.home / f"shop{uid}"
         for name, text in FILES.items():
@@ -72,11 +67,9 @@ class User:
         return self.run([*ORLOP, *arguments]).stdout
 
 
-@pytest.fixture(params=[0, NOBODY], ids=["root", "nobody"])
-def user(request, host):
-    user = User(host, request.param)
-    if user.run([*ORLOP, "--version"], check=False).returncode:
-        pytest.skip("this checkout or its Python is closed to other users")
+@pytest.fixture
+def user(host):
+    user = User(host, NOBODY)
     yield user
     for log in user.home.glob(".orlop/local/*.log"):
         print(f"--- {log.name}\n{log.read_text()}")

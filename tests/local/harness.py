@@ -43,7 +43,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def as_ordinary_user(argv):
+def as_ordinary_user(argv, group=None):
     """Root's Python or checkout may lie in a folder that others cannot enter. In a mount namespace of its
     own, the command sees an open folder there instead, which holds just those."""
     if os.geteuid():
@@ -64,7 +64,8 @@ def as_ordinary_user(argv):
     for number, path in enumerate(hidden, 3):
         place = shlex.quote(str(path))
         steps += [f"mkdir -p {place}", f"mount -c --bind /proc/self/fd/{number} {place}", f"exec {number}<&-"]
-    drop = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", *argv]
+    groups = f"--groups={group}" if group else "--clear-groups"
+    drop = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", groups, *argv]
     return (
         ["unshare", "--mount", "sh", "-ec", "; ".join([*steps, 'exec "$@"']), "sh", *drop] if hidden else drop
     )

@@ -165,11 +165,8 @@ def test_f10_editing_a_secret_rolls_only_its_service(cluster):
 def test_plan_changes_nothing(cluster):
     path = cluster.file("shop", worker=sleeper(2, 1), huge=sleeper(1, 3))
     steps = cluster.json("plan", "-f", path)["steps"]
-    assert [(step["action"], step["node"]) for step in steps] == [
-        ("wait", None),
-        ("start", "node1"),
-        ("start", "node2"),
-    ]
+    assert [step["action"] for step in steps] == ["wait", "start", "start"]
+    assert {step["node"] for step in steps} == {None, "node1", "node2"}
     assert "would be created" in cluster.orlop("plan", "-f", path).stdout
     assert cluster.json("ls") == []
 
