@@ -15,7 +15,8 @@ from orlop.control.state import State
 from orlop.model.errors import Forbidden
 from orlop.model.records import Intent, Service, User
 from orlop.model.spec import ServiceSpec
-from orlop.model.volumes import slot_data
+from orlop.model.templates import expand
+from orlop.model.volumes import slot_values
 
 
 def owner_of(state: State, app: str) -> str:
@@ -108,35 +109,32 @@ def _asks_for_more(before: Service | None, after: Service) -> bool:
 def _check_networks(state: State, user: User, spec: ServiceSpec) -> None:
     """A network that was given a name of its own, such as a proxy's, is there to be shared."""
     for network in spec.task.networks:
-        if other := _other_owner(state, user, network.name):
+        if (other := _named_after(state, network.name)) not in ("", user.id):
             raise Forbidden(f"{spec.name} cannot join the network {network.name}, which is {other}'s")
 
 
 def _check_volumes(state: State, user: User, service: Service, spec: ServiceSpec) -> None:
-    for mount in spec.task.mounts:
-        if mount.kind == "volume" and mount.source:
-            owners = [owner_of(state, app) for app in _prefixes(mount.source)]
-            if user.id not in owners:
-                raise Forbidden(
-                    f"the volume {mount.source} is not named after an app of {user.id}'s",
-                    f"Take out its `name`, or begin that with {service.app}_.",
-                )
-    is_per_slot = any("{{" in mount.source or not mount.source for mount in spec.task.mounts)
-    for slot in range(1, (service.replicas if is_per_slot else 1) + 1):
-        for data in slot_data(service.app, spec, slot):
-            copies = state.copies_of[data.name]
-            is_foreign = bool(copies) and all(copy.owner != user.id for copy in copies)
-            if is_foreign or _other_owner(state, user, data.name):
-                raise Forbidden(
-                    f"the volume {data.name} is not {user.id}'s",
-                    "Rename it, or have an admin deploy the app and pass it on with `orlop user give`.",
-                )
+    for source in [mount.source for mount in spec.task.mounts if mount.kind == "volume" and mount.source]:
+        for slot in range(1, service.replicas + 1) if "{{" in source else (1,):
+            _check_volume(state, user, expand(source, slot_values(service.app, spec.name, slot), spec.labels))
 
 
-def _other_owner(state: State, user: User, name: str) -> str:
-    """The owner of the app that a volume or network is named after, if that is somebody else."""
-    owner = next(filter(None, (owner_of(state, app) for app in reversed(_prefixes(name)))), "")
-    return "" if owner == user.id else owner
+def _check_volume(state: State, user: User, name: str) -> None:
+    if "{{" in name or _named_after(state, name) != user.id:
+        raise Forbidden(
+            f"the volume {name} is not named after an app of {user.id}'s",
+            "Take out its `name`, or begin that with the app's name and an underscore.",
+        )
+    if (copies := state.copies_of[name]) and all(copy.owner != user.id for copy in copies):
+        raise Forbidden(
+            f"the volume {name} is not {user.id}'s",
+            "Rename it, or have an admin deploy the app and pass it on with `orlop user give`.",
+        )
+
+
+def _named_after(state: State, name: str) -> str:
+    """The owner of the app that a volume or network is named after, if there is one."""
+    return next(filter(None, (owner_of(state, app) for app in reversed(_prefixes(name)))), "")
 
 
 def _prefixes(name: str) -> list[str]:
