@@ -43,6 +43,7 @@ _SECTIONS = {
         "systemd": ("systemd", "Print a systemd unit for a server or an agent"),
         "node": ("nodes", "List and manage nodes"),
         "pool": ("pools", "List and manage pools"),
+        "hook": ("hooks", "List and manage hooks, which are called as tasks come and go"),
         "volume": ("volumes", "List, move and give up data"),
     },
     "Access": {

@@ -19,6 +19,12 @@ _SETTINGS = (
         multiple=True,
         help="For services that reserve nothing, such as memory=128M.",
     ),
+    click.option(
+        "--ceiling",
+        metavar="NAME=AMOUNT",
+        multiple=True,
+        help="The most cpu or memory that one task may ask for. 0 is no ceiling.",
+    ),
     click.option("--exclusive/--shared", default=None, help="Only for services that name the pool."),
     click.option(
         "--allow-privileged/--no-allow-privileged",
@@ -35,13 +41,14 @@ def _with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _settings(
-    overcommit: tuple[str, ...], default_reservation: tuple[str, ...], **others: Any
+    overcommit: tuple[str, ...], default_reservation: tuple[str, ...], ceiling: tuple[str, ...], **others: Any
 ) -> dict[str, Any]:
     ratios = {name: parse_number(text) for name, text in pairs(overcommit).items()}
     reservation = {name: amount for name, amount in resources(default_reservation).items() if amount}
     return others | {
         "overcommit": ratios or None,
         "default_reservation": reservation if default_reservation else None,
+        "ceiling": {name: most for name, most in resources(ceiling).items() if most} if ceiling else None,
     }
 
 
@@ -71,11 +78,22 @@ def ls(as_json: bool) -> None:
             "allowed" if p.allow_privileged else "",
             ", ".join(f"{name}={ratio:g}" for name, ratio in p.overcommit.items()),
             amounts(p.default_reservation),
+            amounts(p.ceiling),
         )
         for p in pools
     )
     show_table(
-        ("NAME", "NODES", "STRATEGY", "EXCLUSIVE", "PRIVILEGED", "OVERCOMMIT", "DEFAULT RESERVATION"), rows
+        (
+            "NAME",
+            "NODES",
+            "STRATEGY",
+            "EXCLUSIVE",
+            "PRIVILEGED",
+            "OVERCOMMIT",
+            "DEFAULT RESERVATION",
+            "CEILING",
+        ),
+        rows,
     )
 
 

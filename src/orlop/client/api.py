@@ -13,6 +13,7 @@ from orlop.client.session import Session
 from orlop.client.transport import Transport, path_of
 from orlop.model import views
 from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, TimedOut, Unavailable
+from orlop.model.hooks import HookSpec, HookView
 from orlop.model.snapshot import Snapshot
 from orlop.model.spec import Deployment
 from orlop.model.users import Notes, OwnerChange, TokenRequest, TokenView, UserChange, UserView
@@ -220,7 +221,7 @@ class Client:
         return self._http.get(path_of("pools"), list[views.PoolView])
 
     def create_pool(self, pool: str, **settings: Any) -> None:
-        """The settings are strategy, overcommit, exclusive, default_reservation and allow_privileged."""
+        """Takes strategy, overcommit, exclusive, default_reservation, ceiling and allow_privileged."""
         self._do("POST", path_of("pools", pool), views.PoolChange(**settings))
 
     def change_pool(self, pool: str, **settings: Any) -> None:
@@ -259,6 +260,23 @@ class Client:
 
     def revoke_token(self, token_id: str) -> None:
         self._do("DELETE", path_of("tokens", token_id))
+
+    def hooks(self) -> list[HookView]:
+        return self._http.get(path_of("hooks"), list[HookView])
+
+    def set_hook(self, hook: str, **spec: Any) -> None:
+        """Takes command, url or python, and order, timeout_s, after_start, apps, pools, drivers, settings
+        and headers."""
+        self._do("PUT", path_of("hooks", hook), HookSpec(**spec))
+
+    def remove_hook(self, hook: str, *, force: bool = False) -> int:
+        """Returns how many tasks still owe it a destroy call. It lingers until it has had those."""
+        return self._http.write("DELETE", path_of("hooks", hook), dict[str, int], query={"force": force})[
+            "tasks"
+        ]
+
+    def skip_hook(self, task_id: str) -> None:
+        self._do("POST", path_of("tasks", task_id, "skip-hook"))
 
     def volumes(self) -> list[views.VolumeView]:
         return self._http.get(path_of("volumes"), list[views.VolumeView])

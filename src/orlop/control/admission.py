@@ -3,8 +3,9 @@
 These run once the deploy is in the state, where it can be judged as a whole. Raising undoes it.
 """
 
-from orlop.control import volumes
+from orlop.control import ceilings, volumes
 from orlop.control.jobs import next_time
+from orlop.control.requests import named_pools
 from orlop.control.state import State
 from orlop.model.errors import Conflict, Invalid
 from orlop.model.records import Intent, Service
@@ -46,6 +47,8 @@ def _check_pools(state: State, spec: ServiceSpec) -> None:
         if name not in state.pools:
             hint = suggestion(name, state.pools) or "See `orlop pool ls`."
             raise Invalid(f"service {spec.name} names the pool {name!r}, which does not exist", hint)
+    if too_large := ceilings.refusal(named_pools(state.pools, spec), spec):
+        raise Conflict(too_large, "Ask for less, or name a pool that allows it; see `orlop pool ls`.")
 
 
 def _check_ports(state: State, service: Service, spec: ServiceSpec) -> None:

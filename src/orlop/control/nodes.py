@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from orlop.control.ceilings import check_ceiling, excess
 from orlop.control.network import check_facts
 from orlop.control.requests import describe_node
 from orlop.control.state import State
@@ -123,8 +124,19 @@ def set_pool(state: State, name: str, change: PoolChange, *, create: bool) -> No
             )
     if pool.default_reservation.get("gpu"):
         raise Invalid("a default reservation cannot include GPUs", "A service must ask for those itself.")
+    check_ceiling(pool)
+    if change.ceiling:
+        _check_tasks_fit(state, pool, [node.id for node in state.nodes.values() if node.pool == name])
     state.put(pool)
     state.record("pool", f"the pool {name} was {'created' if create else 'changed'}")
+
+
+def _check_tasks_fit(state: State, pool: Pool, names: list[str]) -> None:
+    for task in (task for name in names for task in state.tasks_on[name]):
+        if may_be_running(task) and not task.leaving and (over := excess(pool, state.spec(task).task)):
+            raise Conflict(
+                f"{task.service} runs in the pool with {over}", "First make it smaller, or move it elsewhere."
+            )
 
 
 def remove_pool(state: State, name: str) -> None:

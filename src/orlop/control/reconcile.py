@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from orlop.control import jobs, moves, pruning, rollouts, slots, volumes
+from orlop.control import hook_runs, jobs, moves, pruning, rollouts, slots, volumes
 from orlop.control.dependencies import unmet_dependency
 from orlop.control.frameworks import updates
 from orlop.control.roster import Roster
@@ -42,6 +42,7 @@ def reconcile(state: State, service_id: str) -> None:
         return
     if service.framework_task:
         service = updates.follow(state, service)
+    hook_runs.follow(state, service_id)
     if service.intent is not Intent.RUNNING:
         _wind_down(state, service)
         return
@@ -55,7 +56,7 @@ def reconcile(state: State, service_id: str) -> None:
             return
     placeable, blocked = _placeable(state, roster)
     state.agenda.enqueue(service_id, placeable)
-    progress = _count(state, roster, blocked)
+    progress = _count(state, roster, hook_runs.hold_up(state, service_id, "create") or blocked)
     if placeable and progress != service.progress:
         state.agenda.untried[service_id] = None  # A move may have been waiting for another to end.
     rollouts.conclude(state, roster, progress)
@@ -74,11 +75,14 @@ def _wind_down(state: State, service: Service) -> None:
             cause = "the service was removed" if is_removed else "the service was stopped"
             dismiss(state, task, cause, Desired.REMOVE if is_removed else Desired.STOP)
     tasks = state.tasks_of[service.id]
-    if is_removed and not tasks:
+    runs = state.hook_runs_of[service.id]
+    if is_removed and not (tasks or runs):
         pruning.delete_service(state, service)
         return
     leaving = sum(not is_lost(state, task) and (is_removed or not task.finished) for task in tasks)
     blocked = f"waiting for {needed_by} to stop" if needed_by and leaving else ""
+    leaving += sum(run.event == "destroy" for run in runs)
+    blocked = hook_runs.hold_up(state, service.id, "destroy") or blocked
     state.annotate(service.id, progress=Progress(leaving=leaving, blocked=blocked), waiting="")
     pruning.prune_abandoned(state, service)
 

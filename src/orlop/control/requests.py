@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from orlop import placement
+from orlop.control.ceilings import excess
 from orlop.model.network import cluster_networks
 from orlop.model.records import DEFAULT_POOL, Node, Pool, Service
 from orlop.model.spec import ServiceSpec
@@ -59,6 +60,11 @@ def service_ids(app: str, names: tuple[str, ...]) -> tuple[str, ...]:
 
 def open_pools(pools: Mapping[str, Pool], spec: ServiceSpec) -> list[Pool]:
     """The pools that a service may use, in the order in which they are tried."""
+    return [pool for pool in named_pools(pools, spec) if not (pool.ceiling and excess(pool, spec.task))]
+
+
+def named_pools(pools: Mapping[str, Pool], spec: ServiceSpec) -> list[Pool]:
+    """Those that it names, or else those that need no naming, whatever their ceilings."""
     if spec.placement.pools:
         return [pools.get(name) or Pool(name) for name in spec.placement.pools]
     shared = (pool for pool in pools.values() if not pool.exclusive)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orlop import placement
-from orlop.control import volumes
-from orlop.control.requests import by_pool
+from orlop.control import ceilings, hook_runs, volumes
+from orlop.control.requests import by_pool, named_pools
 from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
 from orlop.model.records import Intent, Service, Task
@@ -97,6 +97,9 @@ def choose(state: State, party: Party) -> tuple[list[Seat], Refusal | None]:
 
 def _obstacle(state: State, party: Party) -> str:
     if not party.requests:
+        spec = state.spec(party.tasks[0])
+        if too_large := ceilings.refusal(named_pools(state.pools, spec), spec):
+            return too_large
         return "every pool is exclusive, and the service names none"
     for name in party.tie.names if party.tie else ():
         for volume in volumes.copies(state, name):
@@ -134,6 +137,8 @@ def assign(state: State, party: Party, seats: list[Seat]) -> None:
                 reason=place or reason,
             )
         )
+        if state.hooks:
+            hook_runs.begin(state, state.tasks[task.id])
         if party.tie:
             volumes.claim(state, party.service.app, node, party.tie.written, pin=True)
         elif task.bound_to and spec.task.mounts:

@@ -4,6 +4,7 @@ Every change, whether it is made, undone or loaded, passes through `_set`. That 
 placement engine in step, and marks what must be reconciled, so no rule has to remember to do either.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from random import Random
@@ -26,6 +27,7 @@ from orlop.model.records import (
     Event,
     Framework,
     FrameworkTask,
+    HookRun,
     Intent,
     Lease,
     Node,
@@ -35,6 +37,7 @@ from orlop.model.records import (
     Revision,
     Service,
     Task,
+    TaskHook,
     Token,
     User,
     Volume,
@@ -72,6 +75,8 @@ class State:
         self.tasks: dict[str, Task] = {}
         self.frameworks: dict[str, Framework] = {}
         self.framework_tasks: dict[str, FrameworkTask] = {}
+        self.hooks: dict[str, TaskHook] = {}
+        self.hook_runs: dict[str, HookRun] = {}
         self.events: dict[str, Event] = {}
         self.receipts: dict[str, Receipt] = {}
 
@@ -87,6 +92,9 @@ class State:
         self.volumes_on = Index[Volume]()  # By node.
         self.volumes_of = Index[Volume]()  # By app.
         self.image_volumes_of = Index[Volume]()  # By service.
+        self.hook_runs_of = Index[HookRun]()  # By service.
+        self.hook_run_of = Index[HookRun]()  # By task.
+        self.hook_debts = Counter[str]()  # By hook, the runs that owe it a destroy call.
         self.global_services: dict[str, None] = {}
         self.publishers: dict[str, None] = {}  # Services with a published port.
         self.watchers = Index[Service]()  # By the service that they depend on or must be near.
@@ -113,6 +121,8 @@ class State:
             Task: (self.tasks, self._task_changed),
             Framework: (self.frameworks, None),
             FrameworkTask: (self.framework_tasks, self._framework_task_changed),
+            TaskHook: (self.hooks, None),
+            HookRun: (self.hook_runs, self._hook_run_changed),
             Event: (self.events, None),
             Receipt: (self.receipts, None),
         }
@@ -217,6 +227,15 @@ class State:
         # Global tasks are the last to leave a draining node, so they wait on all the others there.
         if old_node and self.global_services and self._is_draining(old_node):
             self.agenda.dirty.update(self.global_services)
+
+    def _hook_run_changed(self, key: str, before: HookRun | None, after: HookRun | None) -> None:
+        run = after or before
+        assert run
+        self.hook_runs_of.update(key, run.service, run.service if after else None, after)
+        self.hook_run_of.update(key, before.task.id if before else "", after.task.id if after else "", after)
+        self.hook_debts.subtract(before.owed if before else ())
+        self.hook_debts.update(after.owed if after else ())
+        self.agenda.dirty[run.service] = None
 
     def _is_draining(self, name: str) -> bool:
         return name in self.nodes and self.nodes[name].availability is Availability.DRAINING

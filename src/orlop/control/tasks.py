@@ -6,6 +6,7 @@ from orlop.control.state import State
 from orlop.model.records import NodeState, Service, Task
 from orlop.model.spec import ServiceSpec
 from orlop.model.status import Desired, TaskState
+from orlop.model.views import Address
 from orlop.model.volumes import writes_local_data
 
 # With no health check, a task must stay up this long to be ready: one that dies at once has not started.
@@ -89,6 +90,15 @@ def is_never_twice(state: State, service_id: str, spec: ServiceSpec) -> bool:
         or writes_local_data(spec)
         or bool(state.image_volumes_of[service_id])
     )
+
+
+def port_addresses(state: State, task: Task) -> list[Address]:
+    addresses = []
+    for endpoint in task.status.endpoints:
+        host = endpoint.host_ip or state.nodes[task.node].facts.address
+        address = f"[{host}]:{endpoint.port}" if ":" in host else f"{host}:{endpoint.port}"
+        addresses.append(Address(endpoint.target, endpoint.protocol, address))
+    return addresses
 
 
 def label(task: Task) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import UNSET
 
-from orlop.control import volumes
+from orlop.control import hook_runs, volumes
 from orlop.control.apps import find_services, is_visible
 from orlop.control.network import node_network
 from orlop.control.state import State
-from orlop.control.tasks import is_lost, may_be_running
+from orlop.control.tasks import is_lost, may_be_running, port_addresses
 from orlop.model import views
 from orlop.model.errors import NotFound
 from orlop.model.records import Event, Intent, Node, Pool, Service, Task, Volume
@@ -28,7 +28,9 @@ def task_view(state: State, task: Task) -> views.TaskView:
         shown = "lost"
     elif not task.finished and task.leaving:
         shown = TaskState.STOPPING.value
-    addresses = _addresses(state, task) if status.state is TaskState.RUNNING else []
+    elif (run := hook_runs.run_of(state, task.id)) and run.ahead:
+        message = hook_runs.describe(run)
+    addresses = port_addresses(state, task) if status.state is TaskState.RUNNING else []
     return views.TaskView(
         task.id,
         service.app,
@@ -48,15 +50,6 @@ def task_view(state: State, task: Task) -> views.TaskView:
         task.since,
         status.pid or UNSET,
     )
-
-
-def _addresses(state: State, task: Task) -> list[views.Address]:
-    addresses = []
-    for endpoint in task.status.endpoints:
-        host = endpoint.host_ip or state.nodes[task.node].facts.address
-        address = f"[{host}]:{endpoint.port}" if ":" in host else f"{host}:{endpoint.port}"
-        addresses.append(views.Address(endpoint.target, endpoint.protocol, address))
-    return addresses
 
 
 def task_views(state: State, services: Iterable[Service], *, past: bool = False) -> list[views.TaskView]:
@@ -216,6 +209,7 @@ def pool_view(state: State, pool: Pool) -> views.PoolView:
         pool.overcommit,
         pool.exclusive,
         pool.default_reservation,
+        pool.ceiling,
         count,
         pool.allow_privileged,
     )

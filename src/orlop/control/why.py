@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from orlop.control import network, seating, views
+from orlop.control import hook_runs, network, seating, views
 from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
 from orlop.model.records import Intent, Node, Service, Task
@@ -24,7 +24,7 @@ def why_service(state: State, service: Service) -> Why:
     tasks = sorted(
         state.tasks_of[service.id], key=lambda task: (not task.status.failures, task.slot, task.id)
     )
-    details = []
+    details = hook_runs.explain(state, service.id)
     if service.next_run_at:
         details.append(f"next run: {datetime.fromtimestamp(service.next_run_at, UTC):%Y-%m-%d %H:%M:%S} UTC")
     if view.last_output:

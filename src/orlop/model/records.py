@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from orlop.model.hooks import HookEvent, HookSpec, HookTask
 from orlop.model.network import NetworkSettings
 from orlop.model.node import NodeFacts, Stranger
 from orlop.model.spec import ServiceSpec
@@ -117,6 +118,7 @@ class Task(Record, frozen=True):
     run: int = 0
     reason: str = ""  # Why it is on its node.
     cause: str = ""  # Why it is leaving.
+    resumes: str = ""  # The task whose saved guest it carries on.
 
     @property
     def finished(self) -> bool:
@@ -172,6 +174,7 @@ class Pool(Record, frozen=True):
     overcommit: dict[str, float] = {}
     exclusive: bool = False
     default_reservation: dict[str, float] = {}
+    ceiling: dict[str, float] = {}  # The most cpu and memory that one task may ask for.
     allow_privileged: bool = False  # Those who are not admins may have what amounts to root on its nodes.
 
 
@@ -270,6 +273,27 @@ class FrameworkTask(Record, frozen=True):
         return self.id.partition("/")[2]
 
 
+class TaskHook(Record, frozen=True):
+    """Its id is its name."""
+
+    spec: HookSpec  # Without the values of its settings and headers.
+    sealed: Content  # The whole spec.
+    removed: bool = False  # It lingers for the destroy calls that it is owed.
+
+
+class HookRun(Record, frozen=True):
+    """The hook calls of one task. Its id is that of the task that it began with."""
+
+    service: str
+    task: HookTask
+    event: HookEvent = "create"
+    ahead: tuple[str, ...] = ()  # The hooks still to be called for the event. The first may be at work.
+    owed: tuple[str, ...] = ()  # Those whose create call may have been made, in that order.
+    starts: int = 0
+    failures: int = 0  # Of the call in hand.
+    error: str = ""
+
+
 class Event(Record, frozen=True):
     time: float
     kind: str
@@ -303,6 +327,8 @@ KINDS: dict[str, type[Record]] = {
     "service": Service,
     "volume": Volume,
     "task": Task,
+    "hook": TaskHook,
+    "hook-run": HookRun,
     "framework": Framework,
     "framework-task": FrameworkTask,
     "event": Event,

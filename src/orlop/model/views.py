@@ -176,6 +176,7 @@ class PoolView(View, frozen=True):
     overcommit: dict[str, float]
     exclusive: bool
     default_reservation: dict[str, float]
+    ceiling: dict[str, float]
     nodes: int
     allow_privileged: bool = False
 
@@ -298,6 +299,7 @@ class PoolChange(Body, frozen=True):
     overcommit: dict[str, float] | None = None
     exclusive: bool | None = None
     default_reservation: dict[str, float] | None = None
+    ceiling: dict[str, float] | None = None
     allow_privileged: bool | None = None
 
 

@@ -101,7 +101,7 @@ class Agents:
             earlier.close()
         fence = self._writer.control.fence
         link = self.links[name] = Link(name, socket, drop, self._writer, fence)
-        tasks = {task.id: orders.assignment(state, task) for task in state.tasks_on[name]}
+        tasks = orders.whole_assignment(state, name)
         link.order(fence, tasks, self._bundles(state), self._directory.whole(name))
         return link
 

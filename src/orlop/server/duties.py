@@ -10,7 +10,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from orlop.server.context import Context
+from orlop.server.hooks import call_hooks
 
 Duty = Callable[[Context], Coroutine[Any, Any, None]]
 
-DUTIES: list[Duty] = []
+DUTIES: list[Duty] = [call_hooks]

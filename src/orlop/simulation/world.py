@@ -30,6 +30,7 @@ from orlop.model.validation import DRIVERS
 from orlop.model.views import JoinRequest
 from orlop.model.wire import Assignment, Bundle, Orders, Report
 from orlop.simulation.agents import Behaviour, FakeAgent, Script
+from orlop.simulation.hooks import FakeHooks, HookScript
 
 T = TypeVar("T")
 
@@ -70,6 +71,7 @@ class World:
     def __init__(self, script: Script | None = None, settings: Settings | None = None, seed: int = 0) -> None:
         self.now = EPOCH
         self.script: Script = script or (lambda task, spec: Behaviour())
+        self.hook_script: HookScript = lambda call: (0.1, "")
         self.agents: dict[str, FakeAgent] = {}
         self.store: dict[type[Record], dict[str, Record]] = {kind: {} for kind in KINDS.values()}
         self.commits_fail = False
@@ -94,6 +96,7 @@ class World:
         self._epoch += 1
         self.control = Control(records, self._epoch, self._sequence, self._settings, self._random, self.now)
         self.control.liveness = self._liveness = _RestingLiveness(self.state)
+        self._hooks = FakeHooks(self.state, self.now, lambda call: self.hook_script(call))
         self._reports.clear()
         self.write(lambda state: None)
         for name in list(self._connected):
@@ -157,9 +160,7 @@ class World:
         self._resume_heartbeats()
         self._connected[name] = None
         self.control.liveness.heard(name, self.now)
-        self._order(
-            name, {t.id: orders.assignment(self.state, t) for t in self.state.tasks_on[name]}, whole=True
-        )
+        self._order(name, orders.whole_assignment(self.state, name), whole=True)
 
     def kill_task(self, task_id: str, exit_code: int = 137) -> None:
         name = self.state.tasks[task_id].node
@@ -172,6 +173,8 @@ class World:
         control.begin(self.now)
         for name, report in reports:
             control.run(partial(apply_report, node_name=name, report=report))
+        for outcome in self._hooks.outcomes(self.now):
+            control.run(outcome)
         try:
             return control.run(command, author)
         finally:
@@ -207,7 +210,7 @@ class World:
         # change, the next would find the same.
         is_ticking = agenda.dirty or (agenda.queue and self.now < self._reviews_until)
         beat = self._next_beat if is_ticking or not self._liveness.resting else _NEVER
-        return min(beat, agenda.next_alarm, self._due[0][0] if self._due else _NEVER)
+        return min(beat, agenda.next_alarm, self._hooks.next_due, self._due[0][0] if self._due else _NEVER)
 
     def _resume_heartbeats(self) -> None:
         if self._liveness.resting:
@@ -243,6 +246,7 @@ class World:
             raise Unavailable("the store cannot be written")
         self.control.committed(plan)
         self._sequence, self._reports = self.control.sequence, []
+        self._hooks.committed(self.state, plan, self.now)
         for kind, key, _, after in plan.changes:
             if after is not None:
                 self.store[kind][key] = after

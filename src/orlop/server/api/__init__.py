@@ -1,9 +1,9 @@
 """The routes under `/v1`."""
 
-from orlop.server.api import agents, apps, cluster, logs, nodes, sessions, snapshot, storage, users
+from orlop.server.api import agents, apps, cluster, hooks, logs, nodes, sessions, snapshot, storage, users
 
 ROUTES = [
     route
-    for module in (cluster, apps, logs, sessions, nodes, storage, snapshot, users, agents)
+    for module in (cluster, apps, hooks, logs, sessions, nodes, storage, snapshot, users, agents)
     for route in module.routes
 ]
