@@ -21,10 +21,11 @@ class Identity(msgspec.Struct, frozen=True):
     fingerprint: str
     joined_with: str = ""  # The hash of the join token's secret. Empty until the server has accepted it.
     address: str = ""  # The last one that it found for itself.
+    servers: tuple[str, ...] = ()  # All of the cluster's, as a server last listed them.
 
     @property
     def ticket(self) -> Ticket:
-        return Ticket(self.secret, self.fingerprint, self.server)
+        return Ticket(self.secret, self.fingerprint, ",".join((self.server, *self.servers)))
 
 
 def load_identity(directory: Path) -> Identity | None:

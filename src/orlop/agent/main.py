@@ -21,7 +21,7 @@ from orlop.model.files import claim_folder
 from orlop.model.validation import check_name
 from orlop.model.views import JoinRequest
 from orlop.pki.tokens import Ticket, hash_secret, parse_token
-from orlop.pki.trust import find_target
+from orlop.pki.trust import find_target, find_targets
 
 _DECODER = msgspec.msgpack.Decoder(wire.ToAgent)
 _FIRST_RETRY_S = 0.1
@@ -66,7 +66,7 @@ def _join_ticket(config: Config) -> Ticket | None:
     if not text:
         return None
     ticket = parse_token(text)
-    return ticket._replace(address=find_target(ticket, config.server).address)
+    return ticket._replace(address=",".join(target.address for target in find_targets(ticket, config.server)))
 
 
 def _identity(config: Config, machine: Machine, join: Ticket | None) -> Identity:
@@ -110,6 +110,7 @@ class Agent:
             server=ticket.address,
             fingerprint=ticket.fingerprint,
             joined_with=hash_secret(ticket.secret),
+            servers=(),
         )
         save_identity(self._config.directory, self._identity)
         self._uplink.ticket = self._identity.ticket
@@ -147,7 +148,7 @@ class Agent:
 
     async def _connect(self) -> None:
         try:
-            async with self._uplink.socket("stream") as socket:
+            async with self._uplink.stream() as socket:
                 await self._converse(socket)
         except Unauthorized:
             # A removed node stays out, unless somebody has given it a token that it has not used.
@@ -197,15 +198,32 @@ class Agent:
                             _FIRST_RETRY_S,
                             "",
                         )
-                        log.info("connected", server=self._identity.server, tasks=len(orders.tasks))
+                        log.info(
+                            "connected",
+                            server=self._uplink.target.address,
+                            epoch=orders.fence.epoch,
+                            tasks=len(orders.tasks),
+                        )
+                case wire.Servers(addresses):
+                    self._learn_servers(addresses)
                 case wire.OpenChannel() as request:
                     group.create_task(self._run_errand(request))
                 case wire.Refusal(code, message, hint):
                     raise error_from_code(code, message, hint)
 
+    def _learn_servers(self, addresses: tuple[str, ...]) -> None:
+        if addresses != self._identity.servers:
+            self._identity = replace(self._identity, servers=addresses)
+            self._uplink.ticket = self._identity.ticket
+            with suppress(Unavailable):  # On a full disk they are known until the agent restarts.
+                save_identity(self._config.directory, self._identity)
+
     async def _next_message(self, socket: Socket) -> wire.ToAgent:
+        patience_s = max(10, _MISSED_ECHOES * self._heartbeat_s)
+        if len(self._identity.servers) > 1:
+            patience_s *= 0.6  # With another server to turn to, it pays to give up sooner.
         try:
-            message = await socket.receive(max(10, _MISSED_ECHOES * self._heartbeat_s))
+            message = await socket.receive(patience_s)
         except TimeoutError:
             raise Unavailable("the server has stopped answering") from None
         if message.type is not aiohttp.WSMsgType.BINARY:

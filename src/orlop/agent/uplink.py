@@ -2,20 +2,24 @@
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 
-from orlop.model.errors import Unauthorized, Unavailable, error_from_code
+from orlop.model.errors import OrlopError, Unauthorized, Unavailable, error_from_code
 from orlop.model.limits import MAX_REQUEST_BYTES
+from orlop.model.servers import LEADER, MISDIRECTED, WANTS_LEADER
 from orlop.model.views import JoinRequest, Problem
 from orlop.pki.tokens import Ticket
-from orlop.pki.trust import SERVER_NAME, Target, find_target, trusting_context, unreachable
+from orlop.pki.trust import SERVER_NAME, Target, find_target, find_targets, trusting_context, unreachable
+
+T = TypeVar("T")
 
 _CONNECT_S = 4.0
+_MOST_REDIRECTS = 3
 _CHUNK_BYTES = 2**18
 
 Socket = aiohttp.ClientWebSocketResponse
@@ -28,41 +32,52 @@ class Uplink:
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
         )
+        self._target: Target | None = None
         self._trusted: dict[str, ssl.SSLContext] = {}
 
     async def close(self) -> None:
         await self._session.close()
 
+    @property
+    def target(self) -> Target:
+        """Where the stream is, or last was. Channels and blobs go the same way."""
+        return self._target or find_target(self.ticket)
+
     async def join(self, ticket: Ticket, request: JoinRequest) -> None:
-        target = find_target(ticket)
-        with _translated(target):
-            async with asyncio.timeout(30):
-                options = await self._options(ticket)
-                body = msgspec.json.encode(request)
-                async with self._session.post(f"{target.url}/v1/join", data=body, **options) as response:
-                    await _check(response)
+        async def ask(target: Target) -> None:
+            with _translated(target):
+                async with asyncio.timeout(30):
+                    options = await self._options(ticket, target)
+                    body = msgspec.json.encode(request)
+                    async with self._session.post(f"{target.url}/v1/join", data=body, **options) as response:
+                        await _check(response)
+
+        await _first_to_answer(find_targets(ticket), ask)
+        self._target = None
+
+    @asynccontextmanager
+    async def stream(self) -> AsyncIterator[Socket]:
+        """To the leader itself where it can be reached, so that no standby's failure silences the node."""
+        targets = sorted(find_targets(self.ticket), key=lambda target: target == self._target)
+        self._target, socket = await _first_to_answer(targets, self._find_leader)
+        try:
+            yield socket
+        finally:
+            await socket.close()
 
     @asynccontextmanager
     async def socket(self, path: str) -> AsyncIterator[Socket]:
-        target = find_target(self.ticket)
-        with _translated(target):
-            async with asyncio.timeout(3 * _CONNECT_S):
-                socket = await self._session.ws_connect(
-                    f"{target.url}/v1/agent/{path}",
-                    max_msg_size=16 * MAX_REQUEST_BYTES,
-                    timeout=aiohttp.ClientWSTimeout(ws_close=1),
-                    **await self._options(self.ticket),
-                )
+        socket = await self._open(self.target, path)
         try:
             yield socket
         finally:
             await socket.close()
 
     async def fetch_blob(self, digest: str) -> AsyncIterator[bytes]:
-        target = find_target(self.ticket)
+        target = self.target
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S, sock_read=60)
         with _translated(target):
-            options = await self._options(self.ticket)
+            options = await self._options(self.ticket, target)
             async with self._session.get(
                 f"{target.url}/v1/agent/blobs/{digest}", timeout=timeout, **options
             ) as response:
@@ -70,14 +85,56 @@ class Uplink:
                 async for chunk in response.content.iter_chunked(_CHUNK_BYTES):
                     yield chunk
 
-    async def _options(self, ticket: Ticket) -> dict[str, Any]:
+    async def _find_leader(self, target: Target) -> tuple[Target, Socket]:
+        out_of_reach = "none"
+        for _ in range(_MOST_REDIRECTS):
+            try:
+                return target, await self._open(target, "stream", {WANTS_LEADER: out_of_reach})
+            except _Misdirected as named:
+                out_of_reach = named.leader
+            leader = find_target(self.ticket, out_of_reach)
+            with suppress(Unavailable):
+                return leader, await self._open(leader, "stream", {WANTS_LEADER: "none"})
+        raise Unavailable("the lead keeps changing hands")
+
+    async def _open(self, target: Target, path: str, headers: dict[str, str] | None = None) -> Socket:
+        with _translated(target):
+            async with asyncio.timeout(3 * _CONNECT_S):
+                options = await self._options(self.ticket, target)
+                options["headers"] |= headers or {}
+                socket: Socket = await self._session.ws_connect(
+                    f"{target.url}/v1/agent/{path}",
+                    max_msg_size=16 * MAX_REQUEST_BYTES,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=1),
+                    **options,
+                )
+        return socket
+
+    async def _options(self, ticket: Ticket, target: Target) -> dict[str, Any]:
         options: dict[str, Any] = {"headers": {"Authorization": f"Bearer {Ticket(ticket.secret)}"}}
         if ticket.fingerprint:
             if ticket.fingerprint not in self._trusted:
-                context = await asyncio.to_thread(trusting_context, find_target(ticket), _CONNECT_S)
+                context = await asyncio.to_thread(trusting_context, target, _CONNECT_S)
                 self._trusted[ticket.fingerprint] = context
             options |= {"ssl": self._trusted[ticket.fingerprint], "server_hostname": SERVER_NAME}
         return options
+
+
+class _Misdirected(Unavailable):
+    def __init__(self, leader: str) -> None:
+        super().__init__(f"the leader is at {leader}")
+        self.leader = leader
+
+
+async def _first_to_answer(targets: list[Target], ask: Callable[[Target], Awaitable[T]]) -> T:
+    """An address that now belongs to some other cluster must not keep the agent from the rest."""
+    failures: list[OrlopError] = []
+    for target in targets:
+        try:
+            return await ask(target)
+        except (Unavailable, Unauthorized) as error:
+            failures.append(error)
+    raise next((error for error in failures if isinstance(error, Unauthorized)), failures[0])
 
 
 async def _check(response: aiohttp.ClientResponse) -> None:
@@ -94,6 +151,8 @@ def _translated(target: Target) -> Iterator[None]:
     try:
         yield
     except aiohttp.WSServerHandshakeError as error:
+        if error.status == MISDIRECTED and error.headers and LEADER in error.headers:
+            raise _Misdirected(error.headers[LEADER]) from error
         if error.status == 401:
             raise Unauthorized(
                 "the server does not know this node: it was removed, or the server has another store",

@@ -38,7 +38,9 @@ _SECTIONS = {
     },
     "The cluster": {
         "local": ("local", "A cluster on this machine"),
-        "server": ("daemons", "Run a server"),
+        "server": ("daemons", "Run a server, or list the cluster's"),
+        "backup": ("servers", "Write the cluster's state to a file"),
+        "restore": ("servers", "Fill an empty store from a backup"),
         "agent": ("daemons", "Run an agent, which makes this machine a node"),
         "systemd": ("systemd", "Print a systemd unit for a server or an agent"),
         "node": ("nodes", "List and manage nodes"),

@@ -7,21 +7,29 @@ import sys
 from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import structlog
 
 from orlop.cli.options import AMOUNT, SECONDS, SIZE, pairs, resources
 from orlop.cli.output import say
+from orlop.cli.servers import list_servers, remove_server, store_option
 from orlop.client import Invalid, OrlopError, home
+from orlop.model.servers import DEFAULT_SESSION_TIMEOUT_S
 from orlop.model.validation import DRIVERS
 from orlop.pki.trust import DEFAULT_PORT
+
+if TYPE_CHECKING:
+    from orlop.server.config import Config
+    from orlop.server.site import Site
 
 _FOLDER = click.Path(path_type=Path, file_okay=False)
 
 
-@click.command()
+@click.group(
+    invoke_without_command=True, commands=[list_servers, remove_server], subcommand_metavar="[COMMAND]"
+)
 @click.option("--dir", "directory", type=_FOLDER, help="Its state. By default, ORLOP_HOME/server.")
 @click.option("--listen", default=f"0.0.0.0:{DEFAULT_PORT}", show_default=True, metavar="HOST:PORT")
 @click.option(
@@ -34,49 +42,75 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
 @click.option(
     "--lost-after", type=SECONDS, default=15, show_default=True, help="A silent node's tasks are replaced."
 )
+@store_option
+@click.option(
+    "--session-timeout",
+    type=SECONDS,
+    default=DEFAULT_SESSION_TIMEOUT_S,
+    show_default=True,
+    help="How long ZooKeeper waits for a silent leader.",
+)
+@click.option(
+    "--join", default="", metavar="TOKEN", help="An admin's token, for a further server's first start."
+)
+@click.option("--join-file", type=click.Path(path_type=Path), help="A file that holds that token.")
 @click.option("--local", is_flag=True, hidden=True)
-def server(
-    directory: Path | None,
-    listen: str,
-    advertise: str,
-    tls: bool,
-    suspect_after: float,
-    lost_after: float,
-    local: bool,
-) -> None:
+def server(**flags: Any) -> None:
     """Run a server, which keeps the cluster's state and decides where tasks go.
 
     It writes two tokens into its folder: admin.token, for ORLOP_TOKEN, and join.token, for `orlop agent`.
     """
-    from orlop.control.settings import Settings
-    from orlop.server.main import Config, running, tune_process
+    if click.get_current_context().invoked_subcommand:
+        return
+    from orlop.server.main import serve, tune_process
 
-    if not 0 < suspect_after <= lost_after:
-        raise Invalid("--suspect-after must be above 0, and --lost-after no less than it")
-    folder = directory or home.server_directory()
-    config = Config(folder, listen, advertise, tls, local, Settings(suspect_after, lost_after))
+    config = _server_config(flags)
     tune_process()
+    _run(serve(config, _announce))
 
-    async def serve() -> None:
-        async with running(config) as context:
-            structlog.get_logger().info("listening", address=context.address, tls=bool(context.fingerprint))
-            # A token is shown to a person, and kept out of logs.
-            token = (
-                (folder / "join.token").read_text().strip()
-                if sys.stderr.isatty()
-                else f"$(cat {folder}/join.token)"
-            )
-            say(f"To add a node, within a day, run on it:\n    orlop agent --join {token}")
-            await asyncio.Future()
 
-    _run(serve())
+def _server_config(flags: dict[str, Any]) -> "Config":
+    from orlop.control.settings import Settings
+    from orlop.server.config import Config
+    from orlop.store.zookeeper import parse_location
+
+    if not 0 < flags["suspect_after"] <= flags["lost_after"]:
+        raise Invalid("--suspect-after must be above 0, and --lost-after no less than it")
+    if not 1 <= flags["session_timeout"] <= 600:
+        raise Invalid("--session-timeout must be from 1 to 600 seconds")
+    store = "" if flags["local"] else flags["store"]
+    if (flags["join"] or flags["join_file"]) and not store:
+        raise Invalid("several servers need ZooKeeper", "Give --store the address that the others have.")
+    return Config(
+        directory=flags["directory"] or home.server_directory(),
+        listen=flags["listen"],
+        advertise=flags["advertise"],
+        tls=flags["tls"],
+        local=flags["local"],
+        settings=Settings(flags["suspect_after"], flags["lost_after"]),
+        store=parse_location(store) if store else None,
+        session_timeout_s=flags["session_timeout"],
+        join=flags["join"],
+        join_file=flags["join_file"],
+    )
+
+
+def _announce(site: "Site") -> None:
+    structlog.get_logger().info("listening", address=site.door.address, tls=bool(site.fingerprint))
+    if site.has_led:
+        path = site.config.directory / "join.token"
+        # A token is shown to a person, and kept out of logs.
+        token = path.read_text().strip() if sys.stderr.isatty() else f"$(cat {path})"
+        say(f"To add a node, within a day, run on it:\n    orlop agent --join {token}")
 
 
 @click.command()
 @click.option("--join", default="", metavar="TOKEN", envvar="ORLOP_JOIN_TOKEN", help="Needed the first time.")
 @click.option("--join-file", type=click.Path(path_type=Path), help="A file that holds that token.")
 @click.option("--join-wait", type=SECONDS, default=0, help="How long to wait for a server to join.")
-@click.option("--server", "address", default="", metavar="HOST:PORT", help="In place of the token's address.")
+@click.option(
+    "--server", "address", default="", metavar="HOST:PORT,...", help="In place of the token's addresses."
+)
 @click.option("--dir", "directory", type=_FOLDER, help="Its state. By default, ORLOP_HOME/agent.")
 @click.option("--name", default="", help="The node's name. By default, the machine's.")
 @click.option("--advertise", default="", metavar="ADDRESS", help="Where others reach this node's tasks.")

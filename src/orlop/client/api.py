@@ -1,8 +1,7 @@
 """One method for each route, and the few conversations that take more than one."""
 
-import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any, Literal
 
@@ -14,6 +13,7 @@ from orlop.client.transport import Transport, path_of
 from orlop.model import views
 from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, TimedOut, Unavailable
 from orlop.model.hooks import HookSpec, HookView
+from orlop.model.servers import ServerView
 from orlop.model.snapshot import Snapshot
 from orlop.model.spec import Deployment
 from orlop.model.users import Notes, OwnerChange, TokenRequest, TokenView, UserChange, UserView
@@ -303,12 +303,19 @@ class Client:
 
     def put_blob(self, digest: str, file: IO[bytes]) -> None:
         """Uploads the whole file, whose SHA-256 is `digest`."""
-        size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        with self._http.open(
-            "PUT", path_of("blobs", digest), body=file, headers={"Content-Length": str(size)}
-        ):
-            pass
+        self._http.upload(path_of("blobs", digest), file)
+
+    def servers(self) -> list[ServerView]:
+        return self._http.get(path_of("servers"), list[ServerView])
+
+    def remove_server(self, address: str) -> None:
+        self._do("DELETE", path_of("servers", address))
+
+    def backup(self, *, keys: bool = True) -> Generator[bytes, None, None]:
+        """The file that `orlop restore` takes."""
+        with self._http.open("GET", path_of("backup"), {"no_keys": not keys}) as response:
+            while data := response.read1(2**18):
+                yield data
 
     def _do(self, method: str, path: str, body: object = None) -> None:
         self._http.write(method, path, dict[str, Any], body)

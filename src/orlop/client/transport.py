@@ -2,27 +2,38 @@
 
 import http.client
 import os
-import socket
+import random
 import ssl
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from typing import IO, Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import IO, TypeVar
 from urllib.parse import quote, urlencode
 
 import msgspec
 
-from orlop.model.errors import OrlopError, TimedOut, Unavailable, error_from_code
+from orlop.client.dialling import Dialler, Unreachable
+from orlop.model.errors import (
+    NoLeader,
+    NoQuorum,
+    OrlopError,
+    Overloaded,
+    TimedOut,
+    Unavailable,
+    error_from_code,
+)
 from orlop.model.views import Problem
 from orlop.pki.tokens import Ticket, parse_token
-from orlop.pki.trust import SERVER_NAME, find_target, trusting_context, unreachable
+from orlop.pki.trust import Target, find_targets
 
 T = TypeVar("T")
 
-_CONNECT_S = 5.0
 _REPEAT_FOR_S = 10.0
+_FAILOVER_S = 25.0
 
 Query = Mapping[str, object]
+Body = bytes | IO[bytes] | Iterable[bytes] | None
+Refusing = set[Target]  # Servers that have no quorum.
 
 
 def path_of(*parts: str) -> str:
@@ -32,15 +43,22 @@ def path_of(*parts: str) -> str:
 class Transport:
     def __init__(self, server: str, token: str, timeout_s: float, hint: str = "") -> None:
         ticket = parse_token(token)
-        self.target = find_target(ticket, server)
         self.timeout_s = timeout_s
-        self._hint = hint  # In place of the usual one, when the server cannot be reached.
+        self._dialler = Dialler(find_targets(ticket, server), hint)
+        self._has_several = len(self._dialler.targets) > 1
+        self._hint = hint
         self._authorization = f"Bearer {Ticket(ticket.secret)}"
-        self._tls: ssl.SSLContext | None = None
+
+    @property
+    def target(self) -> Target:
+        return self._dialler.targets[0]
 
     def get(self, path: str, kind: type[T], query: Query | None = None, wait_s: float = 0) -> T:
-        with self.open("GET", path, query, timeout_s=self.timeout_s + wait_s) as response:
-            return self.decode(response.read(), kind)
+        def attempt(refusing: Refusing) -> T:
+            with self._exchange("GET", path, query, None, {}, self.timeout_s + wait_s, refusing) as response:
+                return self.decode(response.read(), kind)
+
+        return self._repeat(attempt, is_write=False)
 
     def write(
         self,
@@ -56,24 +74,24 @@ class Transport:
             "Idempotency-Key": f"{time.time_ns():016x}{os.urandom(8).hex()}",
             "Content-Type": "application/json",
         }
-        data = msgspec.json.encode({} if body is None else body)
-        give_up_at = None
-        while True:
-            try:
-                with self.open(method, path, query, data, headers, timeout_s or self.timeout_s) as response:
-                    return self.decode(response.read(), kind)
-            except _Broken as error:
-                give_up_at = give_up_at or time.monotonic() + _REPEAT_FOR_S
-                failure: OrlopError = error
-            except _Unreachable as error:
-                if give_up_at is None:
-                    raise
-                failure = error
-            if time.monotonic() > give_up_at:
-                raise Unavailable(
-                    f"{failure.message}; the change may or may not have been made", failure.hint
-                )
-            time.sleep(0.2)
+        data, limit_s = msgspec.json.encode({} if body is None else body), timeout_s or self.timeout_s
+
+        def attempt(refusing: Refusing) -> T:
+            with self._exchange(method, path, query, data, headers, limit_s, refusing) as response:
+                return self.decode(response.read(), kind)
+
+        return self._repeat(attempt, is_write=True)
+
+    def upload(self, path: str, file: IO[bytes]) -> None:
+        """For what can be sent twice without harm."""
+        headers = {"Content-Length": str(file.seek(0, os.SEEK_END))}
+
+        def attempt(refusing: Refusing) -> None:
+            file.seek(0)
+            with self._exchange("PUT", path, None, file, headers, None, refusing):
+                pass
+
+        self._repeat(attempt, is_write=False)
 
     @contextmanager
     def open(
@@ -81,32 +99,18 @@ class Transport:
         method: str,
         path: str,
         query: Query | None = None,
-        body: bytes | IO[bytes] | Iterable[bytes] | None = None,
+        body: Body = None,
         headers: Mapping[str, str] | None = None,
         timeout_s: float | None = None,
     ) -> Iterator[http.client.HTTPResponse]:
         """A successful response. With no time-out it may stay quiet for ever, as a stream does."""
-        with closing(self._connect(timeout_s)) as connection:
-            try:
-                url = path + _query_string(query or {})
-                with suppress(ConnectionError):  # The server may have refused early, and said why.
-                    connection.request(
-                        method, url, body, {"Authorization": self._authorization, **(headers or {})}
-                    )
-                response = connection.getresponse()
-                if response.status != 200:
-                    problem = self.decode(response.read(), Problem)
-                    raise error_from_code(problem.code, problem.message, problem.hint)
-                yield response
-            except TimeoutError as error:
-                raise TimedOut(
-                    f"the server at {self.target.url} did not answer in {timeout_s:g} s"
-                ) from error
-            except (ConnectionError, ssl.SSLError, http.client.HTTPException) as error:
-                raise _Broken(
-                    f"the connection to {self.target.url} was broken",
-                    self._hint or "Check that the server is running.",
-                ) from error
+        with ExitStack() as stack:
+
+            def attempt(refusing: Refusing) -> http.client.HTTPResponse:
+                exchange = self._exchange(method, path, query, body, headers or {}, timeout_s, refusing)
+                return stack.enter_context(exchange)
+
+            yield self._repeat(attempt, is_write=False) if method == "GET" else attempt(set())
 
     def decode(self, data: bytes, kind: type[T]) -> T:
         try:
@@ -116,27 +120,80 @@ class Transport:
                 f"what answers at {self.target.url} is not an Orlop server of this version"
             ) from error
 
-    def _connect(self, timeout_s: float | None) -> http.client.HTTPConnection:
-        target = self.target
-        connection = http.client.HTTPConnection(target.host, target.port, blocksize=2**18)
-        if target.fingerprint and self._tls is None:
-            self._tls = trusting_context(target, _CONNECT_S)
-        try:
-            stream: Any = socket.create_connection((target.host, target.port), _CONNECT_S)
-            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            if self._tls:
-                stream = self._tls.wrap_socket(stream, server_hostname=SERVER_NAME)
-        except OSError as error:
-            failure = unreachable(target, error)
-            raise _Unreachable(failure.message, self._hint or failure.hint) from error
+    def _repeat(self, attempt: Callable[[Refusing], T], *, is_write: bool) -> T:
+        """Rides out a restart, a failover or a busy moment. With no quorum anywhere, it fails at once."""
+        refusing, no_quorum = Refusing(), None
+        give_up_at, is_in_doubt = None, False
+        while True:
+            try:
+                return attempt(refusing)
+            except NoQuorum as error:
+                failure: OrlopError = error
+                no_quorum = error
+                if len(refusing) < len(self._dialler.targets):
+                    continue
+                break
+            except Unreachable as error:
+                failure = no_quorum or error
+                if no_quorum or give_up_at is None:
+                    break
+            except _Broken as error:
+                failure, is_in_doubt = error, True
+                if not (is_write or self._has_several):
+                    break
+            except (NoLeader, Overloaded) as error:
+                failure, is_in_doubt = error, is_in_doubt or isinstance(error, NoLeader)
+            give_up_at = give_up_at or time.monotonic() + (
+                _FAILOVER_S if self._has_several else _REPEAT_FOR_S
+            )
+            if time.monotonic() > give_up_at:
+                break
+            time.sleep(random.uniform(1, 1.5) if isinstance(failure, Overloaded) else 0.1)
+        if is_write and is_in_doubt:
+            raise Unavailable(f"{failure.message}; the change may or may not have been made", failure.hint)
+        raise failure
+
+    @contextmanager
+    def _exchange(
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        body: Body,
+        headers: Mapping[str, str],
+        timeout_s: float | None,
+        refusing: Refusing,
+    ) -> Iterator[http.client.HTTPResponse]:
+        target, stream = self._dialler.connect(refusing)
         stream.settimeout(timeout_s)
-        connection.sock = stream
-        return connection
-
-
-class _Unreachable(Unavailable):
-    """Nothing was sent."""
+        with closing(http.client.HTTPConnection(target.host, target.port, blocksize=2**18)) as connection:
+            connection.sock = stream
+            try:
+                url = path + _query_string(query or {})
+                with suppress(ConnectionError):  # The server may have refused early, and said why.
+                    connection.request(method, url, body, {"Authorization": self._authorization, **headers})
+                if self._has_several:
+                    self._dialler.await_answer(target, stream, timeout_s)
+                response = connection.getresponse()
+                if response.status != 200:
+                    problem = self.decode(response.read(), Problem)
+                    raise error_from_code(problem.code, problem.message, problem.hint)
+                yield response
+            except (NoLeader, NoQuorum) as error:
+                self._dialler.demote(target)
+                if isinstance(error, NoQuorum):
+                    refusing.add(target)
+                raise
+            except TimeoutError as error:
+                raise TimedOut(
+                    f"the server at {target.url} did not answer in {timeout_s or 0:g} s"
+                ) from error
+            except (ConnectionError, ssl.SSLError, http.client.HTTPException) as error:
+                self._dialler.demote(target)
+                raise _Broken(
+                    f"the connection to {target.url} was broken",
+                    self._hint or "Check that the server is running.",
+                ) from error
 
 
 class _Broken(Unavailable):

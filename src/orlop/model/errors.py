@@ -8,6 +8,8 @@
         Conflict         the input is fine, but the cluster's state is against it
         Unavailable      something cannot be reached or written just now
             Overloaded   this caller has too much in hand, and nothing was done
+            NoLeader     the lead is changing hands; a write may or may not have been stored
+            NoQuorum     this server cannot reach ZooKeeper, and nothing was done
         NoRoom           no node can take the task
         CouldNotStart    a node took the task and could not start it
         TimedOut
@@ -66,6 +68,14 @@ class Overloaded(Unavailable):
     http_status = 429
 
 
+class NoLeader(Unavailable):
+    code = "no_leader"
+
+
+class NoQuorum(Unavailable):
+    code = "no_quorum"
+
+
 class NoRoom(OrlopError):
     code = "no_room"
     http_status = 409
@@ -81,7 +91,8 @@ class TimedOut(OrlopError):
     http_status = 408
 
 
-_BY_CODE = {kind.code: kind for kind in OrlopError.__subclasses__()} | {Overloaded.code: Overloaded}
+_PASSING: list[type[OrlopError]] = [Overloaded, NoLeader, NoQuorum]
+_BY_CODE = {kind.code: kind for kind in OrlopError.__subclasses__() + _PASSING}
 
 
 def error_from_code(code: str, message: str, hint: str = "") -> OrlopError:

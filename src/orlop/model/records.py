@@ -29,6 +29,7 @@ class Cluster(Record, frozen=True):
     # than the store holds shows that the store is an old copy.
     epoch_starts: dict[int, int] = {}
     scan_from: str = ""  # The node after the last that `fewest-tasks` or `most-tasks` chose. Ties go round.
+    servers: tuple[str, ...] = ()  # Their addresses, when the store is ZooKeeper.
 
 
 class App(Record, frozen=True):

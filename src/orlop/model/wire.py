@@ -16,6 +16,7 @@ from orlop.model.status import Desired, Freeze, TaskStatus
 from orlop.model.views import Check, ExecRequest
 
 PROTOCOL = 1
+OLDEST_PROTOCOL = 1  # That a server still speaks, so that agents can be upgraded after it.
 
 
 class Part(Struct, frozen=True, omit_defaults=True):
@@ -68,6 +69,12 @@ class Orders(Message, frozen=True):
 
 class Heartbeat(Message, frozen=True):
     pass
+
+
+class Servers(Message, frozen=True):
+    """Where else to turn, should this server fail."""
+
+    addresses: tuple[str, ...]
 
 
 class Hello(Message, frozen=True):
@@ -178,7 +185,7 @@ class OpenChannel(Message, frozen=True):
     errand: Errand
 
 
-ToAgent = Orders | Heartbeat | OpenChannel | Refusal
+ToAgent = Orders | Heartbeat | Servers | OpenChannel | Refusal
 ToServer = Hello | Heartbeat | Report
 
 

@@ -36,8 +36,16 @@ class Authority:
             raise Invalid(f"{path} is damaged", "Put back the copy from a backup.") from error
         assert isinstance(key, ec.EllipticCurvePrivateKey)
         self._key = key
+        self.expires_at = self._certificate.not_valid_after_utc
         self.fingerprint = fingerprint_of(self._certificate.public_bytes(serialization.Encoding.DER))
         write_private(directory / "ca.crt", self._certificate.public_bytes(_PEM))
+
+    def client_context(self) -> ssl.SSLContext:
+        """For calling the cluster's other servers."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.load_verify_locations(cadata=self._certificate.public_bytes(serialization.Encoding.DER))
+        return context
 
     def server_context(self, hosts: Iterable[str]) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -25,6 +25,10 @@ class Sealer:
         self._cipher = AESGCM(key[:32])
         self._naming_key = key[32:]
 
+    def derive(self, purpose: str) -> str:
+        """A secret that every holder of the key arrives at. No content's id can equal one."""
+        return hmac.digest(self._naming_key, b"/" + purpose.encode(), "sha256").hex()
+
     def seal(self, app: str, plain: bytes) -> Content:
         # The id follows the content, so that a change shows. It is keyed, so that it gives no way to guess.
         digest = hmac.digest(self._naming_key, app.encode() + b"/" + plain, "sha256").hex()[:32]

@@ -1,6 +1,6 @@
 """Tokens. One carries all that its holder needs: a secret, whom to trust, and where to go.
 
-    orlop-SECRET-FINGERPRINT@HOST:PORT
+    orlop-SECRET-FINGERPRINT@HOST:PORT[,HOST:PORT]...
 
 The fingerprint is that of the cluster's CA. A server that listens on loopback alone has none.
 """

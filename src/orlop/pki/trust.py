@@ -54,9 +54,19 @@ def is_loopback(host: str) -> bool:
 
 
 def find_target(ticket: Ticket, server: str = "") -> Target:
-    if not (server or ticket.address):
+    return find_targets(ticket, server)[0]
+
+
+def find_targets(ticket: Ticket, server: str = "") -> list[Target]:
+    """`server`, like the token's own address, may list several with commas between."""
+    addresses = [part.strip() for part in (server or ticket.address).split(",") if part.strip()]
+    if not addresses:
         raise Invalid("the token does not say where the server is", "Set ORLOP_SERVER.")
-    host, port = split_address((server or ticket.address).strip())
+    return list(dict.fromkeys(_target(ticket, address) for address in addresses))
+
+
+def _target(ticket: Ticket, address: str) -> Target:
+    host, port = split_address(address)
     if not ticket.fingerprint and not is_loopback(host):
         raise Invalid(
             f"this token is for a server on loopback, and {host} is not loopback",

@@ -12,9 +12,19 @@ from orlop.control import orders
 from orlop.control.core import Plan
 from orlop.control.directory import Directory
 from orlop.control.state import State
-from orlop.model.errors import Conflict, Invalid, Unauthorized
+from orlop.model.errors import Conflict, Invalid, Unauthorized, Unavailable
 from orlop.model.records import Node
-from orlop.model.wire import PROTOCOL, Bundle, Heartbeat, Hello, Refusal, Report, ToServer
+from orlop.model.wire import (
+    OLDEST_PROTOCOL,
+    PROTOCOL,
+    Bundle,
+    Heartbeat,
+    Hello,
+    Refusal,
+    Report,
+    Servers,
+    ToServer,
+)
 from orlop.pki.sealing import Sealer
 from orlop.server.link import Link
 from orlop.server.secrets import open_bundle
@@ -25,6 +35,10 @@ _HELLO_TIMEOUT_S = 30
 _ECHO = Heartbeat()
 
 log = structlog.get_logger()
+
+
+class _Greeting(msgspec.Struct):
+    protocol: int
 
 
 class Agents:
@@ -45,14 +59,9 @@ class Agents:
     async def serve(self, name: str, socket: web.WebSocketResponse, drop: Callable[[], None]) -> None:
         link = None
         try:
-            hello = await self._receive(socket, _HELLO_TIMEOUT_S)
+            hello = await self._receive(socket, is_first=True)
             if not isinstance(hello, Hello):
                 return
-            if hello.protocol != PROTOCOL:
-                raise Conflict(
-                    f"the agent speaks protocol {hello.protocol}, and the server {PROTOCOL}",
-                    "Upgrade the servers first, and then the agents.",
-                )
             if await self._writer.read(lambda _: self._writer.control.lacks_history(hello.fence)):
                 await self._writer.write(lambda _: self._writer.control.doubt_history(hello.fence))
             link = await self._writer.read(lambda state: self._connect(state, name, socket, drop))
@@ -68,21 +77,21 @@ class Agents:
             log.warning("an agent was refused", node=name, cause=error.message)
             await socket.send_bytes(msgspec.msgpack.encode(Refusal(error.code, error.message, error.hint)))
             await socket.close()
-        except TimeoutError:
-            pass
+        except (TimeoutError, Unavailable):
+            pass  # The agent tries again, at whichever server then leads.
         finally:
             if link:
                 link.close()
                 if self.links.get(name) is link:
                     del self.links[name]
 
-    async def _receive(
-        self, socket: web.WebSocketResponse, timeout_s: float | None = None
-    ) -> ToServer | None:
-        message = await socket.receive(timeout_s)
+    async def _receive(self, socket: web.WebSocketResponse, *, is_first: bool = False) -> ToServer | None:
+        message = await socket.receive(_HELLO_TIMEOUT_S if is_first else None)
         if message.type is not WSMsgType.BINARY:
             return None
         try:
+            if is_first:  # Before the rest of it, which another version may word differently.
+                _check_protocol(msgspec.msgpack.decode(message.data, type=_Greeting).protocol)
             decoded: ToServer = _DECODER.decode(message.data)
         except msgspec.DecodeError as error:
             raise Invalid(f"the server cannot read the agent's message: {error}") from error
@@ -103,6 +112,8 @@ class Agents:
         link = self.links[name] = Link(name, socket, drop, self._writer, fence)
         tasks = orders.whole_assignment(state, name)
         link.order(fence, tasks, self._bundles(state), self._directory.whole(name))
+        if state.cluster.servers:
+            link.send(Servers(state.cluster.servers))
         return link
 
     def _bundles(self, state: State) -> Callable[[str], Bundle]:
@@ -122,3 +133,13 @@ class Agents:
                     link.refuse(Unauthorized(f"node {name} has been removed"))
                 elif after.state == "lost":
                     link.close()  # Whatever is at the other end has long stopped listening.
+
+
+def _check_protocol(protocol: int) -> None:
+    if not OLDEST_PROTOCOL <= protocol <= PROTOCOL:
+        raise Conflict(
+            f"the agent speaks protocol {protocol}, and the server {PROTOCOL}",
+            "Upgrade the servers first, and then the agents."
+            if protocol > PROTOCOL
+            else "Upgrade the agent.",
+        )

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from orlop.control.settings import Settings
 from orlop.model.records import DEFAULT_POOL
+from orlop.model.servers import DEFAULT_SESSION_TIMEOUT_S
+from orlop.store.zookeeper import Location
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,7 @@ class Config:
     local: bool = False
     settings: Settings = field(default_factory=Settings)
     mesos: MesosConfig | None = None
+    store: Location | None = None  # With none, the store is SQLite in the folder.
+    session_timeout_s: float = DEFAULT_SESSION_TIMEOUT_S
+    join: str = field(default="", repr=False)  # An admin's token, with which a new server gets the keys.
+    join_file: Path | None = None  # Read only if the keys are missing, so it can be deleted afterwards.

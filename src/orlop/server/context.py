@@ -4,6 +4,8 @@ from orlop.pki.sealing import Sealer
 from orlop.server.agents import Agents
 from orlop.server.channels import Channel, Channels
 from orlop.server.config import Config
+from orlop.server.copies import Copies
+from orlop.server.peers import Peers
 from orlop.server.watch import Watch
 from orlop.server.writer import Writer
 from orlop.store.blobs import Blobs
@@ -19,10 +21,17 @@ class Context:
     watch: Watch
     sealer: Sealer
     blobs: Blobs
+    copies: Copies
+    peers: Peers
     config: Config
     local: bool
-    fingerprint: str = ""  # This and the address go into the tokens that the server makes.
+    fingerprint: str = ""
     address: str = ""
     sessions: dict[str, tuple[str, Channel]] = field(
         default_factory=dict
     )  # Open execs, with their tokens' ids.
+
+    @property
+    def addresses(self) -> str:
+        """Of all the cluster's servers, as tokens carry them."""
+        return ",".join(dict.fromkeys((self.address, *self.writer.control.state.cluster.servers)))

@@ -130,7 +130,7 @@ class Routes(list[Route]):
 
 
 def build_app(server: Context, routes: list[Route]) -> web.Application:
-    app = web.Application(middlewares=[_as_problem])
+    app = web.Application(middlewares=[as_problem])
     door = _Door(server)
     for route in routes:
         app.router.add_route(route.method, route.path, partial(door.handle, route))
@@ -181,7 +181,7 @@ class _Door:
 
 
 @web.middleware
-async def _as_problem(
+async def as_problem(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
     try:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import suppress
 from random import Random
 from typing import Any, NamedTuple, TypeVar
@@ -15,9 +15,9 @@ import structlog
 from orlop.control.core import Control, Plan
 from orlop.control.settings import Settings
 from orlop.control.state import State
-from orlop.model.errors import Unavailable
+from orlop.model.errors import NoLeader, Unavailable
 from orlop.model.records import KIND_NAMES, KINDS, Record
-from orlop.store.base import NotCommitted, OutcomeUnknown, Store, Term
+from orlop.store.base import Damaged, Deposed, NotCommitted, OutcomeUnknown, Store, Term, Write
 
 T = TypeVar("T")
 
@@ -35,11 +35,13 @@ class _Command(NamedTuple):
 
 
 class Writer:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, thread: Executor) -> None:
         self._store = store
         self.settings = settings
-        self._thread = ThreadPoolExecutor(1, "store")
+        self._thread = thread
         self._commands = deque[_Command]()
+        self._batch: list[_Command] = []
+        self._has_stopped = False
         self._readers: list[_Command] = []
         self._is_ahead = True  # Of the store, so that readers must wait.
         self._awake = asyncio.Event()
@@ -58,14 +60,12 @@ class Writer:
         self.control.committed(plan)
         self._is_ahead = False
 
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._store.close()
-
     def write(self, command: Callable[[State], T], author: str = "") -> "asyncio.Future[T]":
         """Its result arrives once its changes are durable."""
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        if len(self._commands) >= _MOST_WAITING:
+        if self._has_stopped:
+            answer.set_exception(_stopped())
+        elif len(self._commands) >= _MOST_WAITING:
             answer.set_exception(Unavailable("the server has too many writes waiting", "Try again shortly."))
         else:
             self._commands.append(_Command(command, author, answer))
@@ -74,16 +74,35 @@ class Writer:
 
     async def read(self, query: Callable[[State], T], author: str = "") -> T:
         """Runs it on committed state. It may try changes out, as long as it undoes them."""
+        if self._has_stopped or not self._store.is_leading:
+            raise _stopped()  # Another server may have committed since.
         if not self._is_ahead:
             return self._query(query, author)
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._readers.append(_Command(query, author, answer))
         return await answer
 
+    async def dump(self, query: Callable[[State], T]) -> tuple[list[Write], T]:
+        """Every record, and the query's answer, as of the same commit."""
+        loop = asyncio.get_running_loop()
+        # A read runs between commits, and the store's thread takes its work in order.
+        records, answer = await self.read(
+            lambda state: (loop.run_in_executor(self._thread, self._store.dump), query(state))
+        )
+        return await records, answer
+
     def wake(self) -> None:
         self._awake.set()
 
     async def run(self) -> None:
+        try:
+            await self._run()
+        finally:
+            self._has_stopped = True
+            for command in (*self._batch, *self._commands, *self._readers):
+                _settle(command.answer, _stopped())
+
+    async def _run(self) -> None:
         while True:
             self._awake.clear()
             went_well = await self._cycle()
@@ -100,7 +119,8 @@ class Writer:
 
     async def _cycle(self) -> bool:
         control = self.control
-        batch = [self._commands.popleft() for _ in range(min(len(self._commands), _MOST_IN_BATCH))]
+        count = min(len(self._commands), _MOST_IN_BATCH)
+        batch = self._batch = [self._commands.popleft() for _ in range(count)]
         self._is_ahead = True
         control.begin(time.time())
         outcomes = [(command.answer, self._outcome(command)) for command in batch]
@@ -114,6 +134,9 @@ class Writer:
             for command in batch:
                 _settle(command.answer, _refusal(error))
             return False
+        if not self._store.is_leading:
+            # Paused since the commit, perhaps. Agents must hear of it from whoever leads now.
+            raise Deposed("the store has not confirmed in time that this server leads")
         control.committed(plan)
         if plan.changes:
             self._last_failure = ""
@@ -175,10 +198,11 @@ class Writer:
             try:
                 yield from map(msgspec.msgpack.Decoder(kind).decode, self._store.load(name))
             except msgspec.DecodeError as error:
-                raise Unavailable(
-                    f"a {name} record in the store is damaged: {error}",
-                    "Put a backup in its place. Tasks keep running.",
-                ) from error
+                raise Damaged(f"a {name} record in the store is damaged: {error}") from error
+
+
+def _stopped() -> NoLeader:
+    return NoLeader("the server has stopped leading", "Try again shortly.")
 
 
 def _refusal(error: Unavailable) -> Unavailable:

@@ -1,9 +1,21 @@
 """The routes under `/v1`."""
 
-from orlop.server.api import agents, apps, cluster, hooks, logs, nodes, sessions, snapshot, storage, users
+from orlop.server.api import (
+    agents,
+    apps,
+    cluster,
+    hooks,
+    logs,
+    nodes,
+    servers,
+    sessions,
+    snapshot,
+    storage,
+    users,
+)
 
 ROUTES = [
     route
-    for module in (cluster, apps, hooks, logs, sessions, nodes, storage, snapshot, users, agents)
+    for module in (cluster, apps, hooks, logs, sessions, nodes, storage, snapshot, users, servers, agents)
     for route in module.routes
 ]

@@ -7,7 +7,7 @@ from orlop.control import nodes
 from orlop.control.state import State
 from orlop.model.errors import Forbidden, NotFound
 from orlop.model.views import JoinRequest
-from orlop.pki.trust import is_loopback
+from orlop.server import peers
 from orlop.server.routing import Call, Routes
 
 routes = Routes()
@@ -18,9 +18,7 @@ _MAX_MESSAGE_BYTES = 16 * 2**20
 @routes.add("POST", "/join", role="join")
 async def join(call: Call) -> msgspec.Raw:
     body = await call.body(JoinRequest)
-    # Judged by the connection, since an agent could claim anything.
-    peer, ours = call.request.remote or "", call.request.get_extra_info("sockname", ("",))[0]
-    is_beside = peer == ours or is_loopback(peer)
+    is_beside = peers.is_beside(call.server.peers, call.request)
 
     def admit(state: State) -> dict[str, str]:
         nodes.join(state, body, call.token, beside_server=is_beside)
@@ -52,7 +50,6 @@ async def blob(call: Call) -> web.FileResponse:
     is_needed = any(digest in task.blobs for task in specs)
     if not (is_needed or (link and digest in link.trial_blobs)):
         raise Forbidden(f"no task on {node} needs that blob")
-    path = call.server.blobs.path(digest)
-    if not path.exists():
+    if not await call.server.copies.find(digest):
         raise NotFound(f"the server has lost the blob {digest}", "Deploy the app again.")
-    return web.FileResponse(path)
+    return web.FileResponse(call.server.blobs.path(digest))

@@ -38,13 +38,33 @@ async def _accept(call: Call, deployment: Deployment, *, needs_blobs: bool = Tru
     if deployment.app.name != call.path("app"):
         raise Invalid(f"the body is for the app {deployment.app.name}, and the path for {call.path('app')}")
     check_deployment(deployment)
-    for spec in deployment.app.services if needs_blobs else ():
-        for blob in filter(None, (spec.task.image_blob, *(mount.blob for mount in spec.task.mounts))):
-            if not call.server.blobs.touch(blob):
-                raise Invalid(f"service {spec.name} needs the blob {blob}", "Upload it first.")
+    if needs_blobs:
+        await _secure_blobs(call, deployment)
     if trials.uses_volumes(deployment):
         await trials.refresh_volumes(call.server)
     return seal(call.server.sealer, deployment)
+
+
+async def _secure_blobs(call: Call, deployment: Deployment) -> None:
+    wanted = {blob: spec.name for spec in deployment.app.services for blob in spec.task.blobs}
+    if not wanted:
+        return
+
+    def secured_earlier(state: State) -> set[str]:
+        services = state.services_of[deployment.app.name]
+        return {
+            blob
+            for s in services
+            for revision in state.revisions_of[s.id]
+            for blob in revision.spec.task.blobs
+        }
+
+    secured = await call.read(secured_earlier)
+    for blob, name in wanted.items():
+        if not await call.server.copies.find(blob):
+            raise Invalid(f"service {name} needs the blob {blob}", "Upload it first.")
+        if blob not in secured:
+            await call.server.copies.spread(blob)
 
 
 @routes.add("PUT", "/apps/{app}", role="deployer")

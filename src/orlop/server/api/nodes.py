@@ -65,7 +65,7 @@ async def make_join_token(call: Call) -> NewToken:
     await call.read(lambda state: nodes.find_pool(state, body.pool))
     expires_at = tokens.expiry(body.ttl_s)
     token = Token("", "join", call.token.name, expires_at, body.pool, body.role)
-    return NewToken(await tokens.issue(call.server, token, call.token.name), expires_at)
+    return await tokens.issue_once(call, token)
 
 
 @routes.add("GET", "/pools", role="viewer")

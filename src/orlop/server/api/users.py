@@ -50,7 +50,7 @@ async def make_token(call: Call) -> NewToken:
     if len(body.note) > _LONGEST_NOTE:
         raise Invalid(f"a token's note may have up to {_LONGEST_NOTE} characters")
     token = Token("", "user", call.path("user"), tokens.expiry(body.ttl_s), note=body.note)
-    return NewToken(await tokens.issue(call.server, token, call.token.name), token.expires_at)
+    return await tokens.issue_once(call, token)
 
 
 @routes.add("GET", "/tokens", role="viewer")

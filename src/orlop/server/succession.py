@@ -1,0 +1,141 @@
+"""A server among several: it stands by, leads when it wins, and steps down at the first doubt."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+import structlog
+
+from orlop.model.errors import Invalid, NoLeader, NoQuorum
+from orlop.server.relay import Relay
+from orlop.server.site import Site
+from orlop.server.standby import build_standby
+from orlop.server.term import leading
+from orlop.store.base import Deposed
+from orlop.store.zookeeper import ZooKeeperStore
+
+T = TypeVar("T")
+
+# ZooKeeper drops every client while it elects a leader of its own. Requests wait that out before they fail.
+_ELECTION_S = 2.0
+_FOLLOW_S = 0.02  # A standby reads a busy leader's commits in batches.
+_CONFIRMATIONS_A_SESSION = 6
+
+log = structlog.get_logger()
+
+
+class Succession:
+    def __init__(self, site: Site, store: ZooKeeperStore, on_ready: Callable[[], None]) -> None:
+        """`on_ready` is called once, when the server first leads or stands by."""
+        self._ready = cache(on_ready)
+        self._site = site
+        self._store = store
+        self._session = store.session
+        self._stirred = asyncio.Event()
+        self._interval_s = self._session.timeout_s / _CONFIRMATIONS_A_SESSION
+        self._relay = Relay(site.peers, site.door.inner_address, self._session.timeout_s + 3, self._trouble)
+        self._last_said: tuple[object, ...] = ()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def stir() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._stirred.set)
+
+        self._session.on_change = stir
+        async with self._site.door.serving(build_standby(self._site, self._relay)):
+            try:
+                while True:
+                    await self._take_turn()
+            finally:
+                # At once, so that callers turn to another server, and it takes over.
+                self._site.door.close()
+                await asyncio.to_thread(self._store.close)
+
+    async def _take_turn(self) -> None:
+        self._stirred.clear()
+        try:
+            if await self._look():
+                await self._lead()
+            await self._call(self._store.follow)
+            self._say(log.info, "standing by", leader=self._site.peers.leader)
+            self._ready()
+        except NoQuorum as error:
+            self._say(log.warning, "waiting for ZooKeeper", cause=error.message)
+        except NoLeader as error:
+            self._say(log.warning, "stepped down", cause=error.message)
+            self._stirred.set()
+        await self._pause(self._interval_s)
+        await asyncio.sleep(_FOLLOW_S)
+
+    async def _look(self) -> bool:
+        peers = self._site.peers
+        running, is_first = await self._call(self._store.look, peers.own)
+        if not is_first and running and running[0].address and running[0].tls != peers.own.tls:
+            raise Invalid(
+                f"of this server and the leader at {running[0].address}, only one uses TLS",
+                "Give --tls to each server that listens on loopback.",
+            )
+        peers.note(running)
+        return is_first
+
+    async def _lead(self) -> None:
+        """It ends only by raising."""
+        try:
+            async with leading(self._site, self._store) as server, asyncio.TaskGroup() as group:
+                self._relay.is_leading = True
+                self._site.peers.announce()
+                self._say(log.info, "leading", epoch=server.writer.control.epoch)
+                self._ready()
+                group.create_task(self._keep_confirming())
+                try:
+                    await self._watch_the_lease()
+                finally:
+                    self._relay.is_leading = False
+        except ExceptionGroup as errors:
+            expected, others = errors.split((NoLeader, NoQuorum))
+            if others or not expected:
+                raise
+            raise _first(expected) from None
+
+    async def _keep_confirming(self) -> None:
+        while True:
+            await self._pause(self._interval_s)
+            self._stirred.clear()
+            await self._call(self._store.confirm)
+            await self._look()
+
+    async def _watch_the_lease(self) -> None:
+        """Apart from the above, whose calls hang when ZooKeeper does."""
+        while self._store.is_leading:
+            await asyncio.sleep(self._interval_s / 4)
+        raise Deposed("ZooKeeper has not confirmed in time that this server leads")
+
+    def _trouble(self) -> NoQuorum | None:
+        session = self._session
+        is_lasting = not session.is_connected and time.monotonic() - session.broken_at > _ELECTION_S
+        return session.no_quorum() if is_lasting else None
+
+    async def _pause(self, longest_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(longest_s):
+                await self._stirred.wait()
+
+    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._site.store_thread, function, *arguments)
+
+    def _say(self, write: Callable[..., None], news: str, **details: object) -> None:
+        # The cause of a wait names whichever member was tried last, so only its start is news.
+        said = (news, details.get("leader"), details.get("epoch"))
+        if said != self._last_said:
+            self._last_said = said
+            write(news, **details)
+
+
+def _first(errors: ExceptionGroup[Any]) -> Exception:
+    first: Exception = errors.exceptions[0]
+    return _first(first) if isinstance(first, ExceptionGroup) else first
