@@ -1,6 +1,7 @@
 """What needs looking at. None of it is stored: loading the state puts every service on it."""
 
 import heapq
+from collections.abc import Mapping
 
 from orlop.model.records import Task
 
@@ -15,6 +16,7 @@ class Agenda:
         # A search of the whole cluster is too dear to repeat at each change, so these wait for a review.
         self.no_victims: dict[str, str] = {}  # By service, the task for which preemption found nothing.
         self.passed_over: set[str] = set()  # Starving services for which no room could be held.
+        self.joined: dict[str, None] = {}  # Nodes that liveness has yet to take note of.
         self.faults: list[tuple[str, Exception]] = []  # Bugs that were met, and the service being handled.
         self._alarms: list[tuple[float, str]] = []
         self._earliest: dict[str, float] = {}
@@ -25,6 +27,11 @@ class Agenda:
         elif tasks != self.queue.get(service):
             self.queue[service] = tasks
             self.untried[service] = None
+
+    def forget_undone(self, tasks: Mapping[str, Task]) -> None:
+        """After an undo. The next reconcile would mend the queue, but readers come before that."""
+        for service in [service for service in self.dirty if service in self.queue]:
+            self.enqueue(service, [task for task in self.queue[service] if tasks.get(task.id) == task])
 
     def take_untried(self) -> list[str]:
         services = [key for key in (self.queue if self.room_changed else self.untried) if key in self.queue]

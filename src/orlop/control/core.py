@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from orlop.control import network, pruning, scheduler
 from orlop.control.liveness import Liveness
+from orlop.control.rewinding import rewind
 from orlop.control.settings import Settings
 from orlop.control.settling import settle
 from orlop.control.state import Change, State
-from orlop.model.records import DEFAULT_POOL, Cluster, Pool, Record
+from orlop.model.records import DEFAULT_POOL, Cluster, Event, Pool, Record
 from orlop.model.wire import Fence
 
 T = TypeVar("T")
@@ -46,7 +47,8 @@ class Control:
         self.liveness = Liveness(self.state)
         self.epoch = epoch
         self.sequence = sequence
-        self._pruned_at = self._reviewed_at = now
+        self._pruned_at = self._reviewed_at = self._began_at = now
+        self._committed_at: float | None = None  # The time of the last cycle that was not undone.
         self._looked_at: dict[str, None] = {}
 
     @property
@@ -61,7 +63,9 @@ class Control:
         return state.now if state.agenda.dirty else min(state.agenda.next_alarm, state.now + 0.5)
 
     def begin(self, now: float) -> None:
-        self.state.now = now
+        self.state.now = self._began_at = now
+        if self._committed_at is None or now < self._committed_at:
+            rewind(self.state, self._committed_at or now)
         if not self.state.clusters or self.epoch not in self.state.cluster.epoch_starts:
             self._open_epoch()
         self.liveness.sweep()
@@ -98,12 +102,17 @@ class Control:
         """An empty plan needs no commit, and uses up no sequence number."""
         self.state.keep_changes()
         self._looked_at.clear()
+        self._committed_at = self._began_at
         if plan.changes:
             self.sequence = plan.sequence
 
     def undo(self) -> None:
+        was_pruned = any(change.kind is Event and change.before for change in self.state.changes())
         self.state.undo()
+        if was_pruned:
+            pruning.reorder_events(self.state)
         self.state.agenda.dirty.update(self._looked_at)
+        self.state.agenda.forget_undone(self.state.tasks)
         self.state.agenda.room_changed = True
 
     def lacks_history(self, seen: Fence | None) -> bool:

@@ -37,6 +37,7 @@ def plan_deploy(state: State, sealed: Sealed, remove_orphans: bool = False) -> C
             visits += played
         steps = _steps(state, before, _slots(state, app), list(preempted.values()))
     state.agenda.room_changed, state.agenda.no_victims = True, no_victims
+    state.agenda.forget_undone(state.tasks)
     return replace(changes, steps=steps)
 
 

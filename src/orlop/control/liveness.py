@@ -51,6 +51,7 @@ class Liveness:
 
     def sweep(self) -> None:
         self._advance(self._state.now)
+        self._note_joined()
         self._find_suspects()
         self._find_lost()
         self._store_verdicts()
@@ -59,6 +60,15 @@ class Liveness:
     def _advance(self, now: float) -> None:
         self._clock += min(max(now - self._last_now, 0), _LONGEST_STEP_S)
         self._last_now = now
+
+    def _note_joined(self) -> None:
+        """Joining counts as a heartbeat, or a node that never sent another would be ready for ever."""
+        state = self._state
+        for name in state.agenda.joined:
+            node = state.nodes.get(name)
+            if node and node.state is NodeState.READY and name not in self._live:
+                self.heard(name, state.now)
+        state.agenda.joined.clear()
 
     def _take_silent(self, nodes: OrderedDict[str, float], for_s: float) -> tuple[str, float] | None:
         if nodes and self._clock - next(iter(nodes.values())) > for_s:

@@ -64,7 +64,9 @@ def _release_budget(state: State, roster: Roster, task: Task) -> None:
     old = state.tasks.get(task.replaces)
     if old and may_be_running(old) and not is_lost(state, old):
         return
-    ready = task.since if task.finished or _is_tolerated(roster, task) else ready_at(task)
+    # One that has failed for good keeps the budget, or each slot in turn could be given up for the like.
+    is_over = task.status.state is TaskState.COMPLETED or _is_tolerated(roster, task)
+    ready = task.since if is_over else ready_at(task)
     if ready is not None:
         if ready + roster.policy.delay_s <= state.now:
             state.put(replace(task, replaces=""))

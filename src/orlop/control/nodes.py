@@ -46,6 +46,7 @@ def join(state: State, request: JoinRequest, token: Token, *, beside_server: boo
     check_node(node)
     state.put(Token(request.token_hash, "node", node.id))
     state.put(node)
+    state.agenda.joined[node.id] = None
     state.record("joined", f"the node joined the pool {node.pool}", node=node.id)
 
 

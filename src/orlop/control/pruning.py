@@ -11,7 +11,7 @@ from orlop.model.records import Intent, Service
 
 _RECEIPT_LIFE_S = 900
 # Taking from the front of a dict one by one is quadratic, so events go in batches.
-_EVENT_SLACK = 200
+_EVENT_BATCHES = 50
 
 
 def prune_service(state: State, roster: Roster) -> None:
@@ -72,9 +72,16 @@ def prune_contents(state: State, app_name: str) -> None:
 
 def prune_events(state: State) -> None:
     excess = len(state.events) - state.settings.kept_events
-    if excess > _EVENT_SLACK:
+    if excess > state.settings.kept_events // _EVENT_BATCHES:
         for event in list(islice(state.events.values(), excess)):
             state.delete(event)
+
+
+def reorder_events(state: State) -> None:
+    """Undoing a pruning puts the oldest events back at the end, where the newest belong."""
+    events = sorted(state.events.items())
+    state.events.clear()
+    state.events.update(events)
 
 
 def prune_expired(state: State) -> None:

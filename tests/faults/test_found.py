@@ -1,0 +1,80 @@
+"""Bugs that the simulation found, each in the fewest steps that show it."""
+
+import pytest
+
+from orlop.control import apps, nodes, why
+from orlop.control.dry_run import plan_deploy
+from orlop.control.settings import Settings
+from orlop.model.errors import Unavailable
+from orlop.model.records import Token
+from orlop.model.spec import AppSpec, Mode, RestartPolicy, Schedule
+from orlop.model.views import JoinRequest
+from orlop.simulation.world import new_node
+from tests.control.harness import Cluster, service, with_image
+
+
+def refused(cluster, write):
+    cluster.commits_fail = True
+    with pytest.raises(Unavailable):
+        write()
+    cluster.commits_fail = False
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_tasks_stay_ready_when_the_clock_is_set_back(restarts):
+    cluster = Cluster(2)
+    cluster.up(service("web", 2))
+    cluster.advance(5)
+    cluster.now -= 86_400
+    if restarts:
+        cluster.restart_server()
+    else:
+        refused(cluster, lambda: cluster.write(lambda state: None))
+    cluster.advance(1.5)
+    assert cluster.ready("web") == 2
+
+
+@pytest.mark.parametrize(("step_s", "runs"), [(90, 1), (86_400, 2)])
+def test_a_schedule_follows_a_corrected_clock_but_repeats_no_run_after_a_small_step(step_s, runs):
+    cluster = Cluster(1)
+    cluster.up(service("job", image="brief", mode=Mode.REPLICATED_JOB, schedule=Schedule("* * * * *")))
+    cluster.until(lambda: cluster.view("job").completed)
+    cluster.now -= step_s
+    cluster.write(lambda state: None)
+    cluster.advance(60)
+    assert len(cluster.events("scheduled")) == runs
+
+
+def test_a_node_that_joins_and_is_never_heard_from_is_lost():
+    cluster = Cluster(1)
+    request = JoinRequest("mute", "0" * 64, new_node("mute", {"cpu": 8}, {}).facts)
+    cluster.do(nodes.join, request, Token("", "join"), beside_server=False)
+    cluster.up(service("web", 2))
+    assert (cluster.state.nodes["mute"].state, cluster.spread("web")) == ("lost", {"a": 2})
+
+
+@pytest.mark.parametrize("is_dry_run", [False, True])
+def test_a_node_can_be_explained_right_after_a_deploy_was_undone(is_dry_run):
+    cluster, spec = Cluster(1), service("huge", cpu=100)
+    if is_dry_run:
+        plan_deploy(cluster.state, apps.Sealed(AppSpec("app", (spec,))))
+    else:
+        refused(cluster, lambda: cluster.submit(spec))
+    assert "huge" not in str(why.why_node(cluster.state, cluster.state.nodes["a"]))
+
+
+def test_events_keep_their_order_when_a_commit_that_prunes_them_is_refused():
+    cluster = Cluster(5, settings=Settings(kept_events=5))
+    refused(cluster, lambda: cluster.change_node("a", availability="cordoned"))
+    assert [event.node for event in cluster.state.events.values()] == list("abcde")
+
+
+def test_a_drain_stops_no_second_task_for_a_revision_that_has_cost_the_service_its_first():
+    cluster = Cluster(3)
+    spec = service("solo", 2, never_twice=True, restart=RestartPolicy("no"))
+    cluster.up(spec)
+    assert cluster.up(with_image(spec, "absent")).state == "failed"
+    survivor = cluster.running("solo")
+    cluster.change_node(*survivor.values(), availability="draining")
+    cluster.advance(60)
+    assert cluster.running("solo") == survivor
