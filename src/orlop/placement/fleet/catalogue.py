@@ -67,11 +67,13 @@ class Blank:
 
     def takes(self, members: Sequence[Request]) -> bool:
         """Whether one replica of each fits here together, if they do not clash among themselves."""
-        if self.fault or any(self.free.get(name, 0) < amount for name, amount in total(members).items()):
+        needed = total(members)
+        if self.fault or any(self.free.get(name, 0) < amount for name, amount in needed.items()):
             return False
-        if (gpu := total(members).get(GPU)) and not devices.fits(self.devices, gpu):
+        if (gpu := needed.get(GPU)) and not devices.fits(self.devices, gpu):
             return False
-        return all(self.allows(m) and not any(clash(m, other) for other in self.overhead) for m in members)
+        kinds = distinct(members)
+        return all(self.allows(m) and not any(clash(m, other) for other in self.overhead) for m in kinds)
 
     def why_not(self, request: Request) -> str:
         """Completes "small ..."."""
@@ -95,13 +97,18 @@ class Blank:
         return f"would have {free} {name} left after the global {services}, and {asked} is asked"
 
 
+def distinct(members: Sequence[Request]) -> Sequence[Request]:
+    return members if len(members) == 1 else list(dict(zip(map(id, members), members, strict=True)).values())
+
+
 def total(members: Sequence[Request]) -> Mapping[str, int]:
     """What replicas that travel together need. Their GPU shares count as one, or as whole devices."""
     if len(members) == 1:
         return members[0].amounts
     amounts: Counter[str] = Counter()
-    for member in members:
-        amounts.update(member.amounts)
+    counts = Counter(map(id, members))
+    for member in distinct(members):
+        amounts.update({name: amount * counts[id(member)] for name, amount in member.amounts.items()})
     if amounts[GPU] > UNIT:
         gpus = [member.amounts.get(GPU, 0) for member in members]
         shares = [gpu for gpu in gpus if 0 < gpu < UNIT]
@@ -118,7 +125,8 @@ class Catalogue:
 
     def takers(self, members: Sequence[Request]) -> tuple[bool, ...]:
         """For each type, whether a new machine of it takes these replicas together."""
-        needed = {name for m in members for name in m.affinity} - {m.name for m in members}
+        kinds = distinct(members)
+        needed = {name for m in kinds for name in m.affinity} - {m.name for m in kinds}
         return tuple(
             blank.takes(members) and (not needed or needed <= {each.name for each in blank.overhead})
             for blank in self.blanks

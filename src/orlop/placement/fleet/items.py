@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from orlop.placement.fleet.catalogue import Catalogue, clash, total
+from orlop.placement.fleet.catalogue import Catalogue, clash, distinct, total
 from orlop.placement.request import Request
 
 Bundle = tuple[Request, ...]  # One replica of each, on one machine. Most have a single member.
@@ -41,9 +41,13 @@ class Unfit:
 
 
 def most_per_machine(bundle: Bundle) -> int:
-    if any(member.ports or member.name in member.anti_affinity for member in bundle):
-        return int(all(not clash(a, b) for a, b in combinations(bundle, 2)) and _within_limits(bundle) > 0)
-    return 0 if any(clash(a, b) for a, b in combinations(bundle, 2)) else _within_limits(bundle)
+    kinds = distinct(bundle)
+    if any(clash(a, b) for a, b in combinations(kinds, 2)):
+        return 0
+    solitary = [kind for kind in kinds if clash(kind, kind)]
+    if any(sum(member is kind for member in bundle) > 1 for kind in solitary):
+        return 0
+    return min(_within_limits(bundle), 1 if solitary else ANY_NUMBER)
 
 
 def _within_limits(bundle: Bundle) -> int:
@@ -88,11 +92,20 @@ def _attach(request: Request, bundles: list[tuple[Bundle, int]], catalogue: Cata
     left = request.count
     while left and (chosen := _partners(request, bundles, catalogue)):
         count = min(left, *(bundles[index][1] for index in chosen))
-        bundles.append(((*(member for index in chosen for member in bundles[index][0]), request), count))
+        members = tuple(member for index in chosen for member in bundles[index][0])
+        # Those that have it already get many more at once, or a long train would take as many rounds.
+        copies = max(1, min(left // count, sum(member is request for member in members)))
+        while copies > 1 and not _may_travel((*members, *[request] * copies), catalogue):
+            copies //= 2
+        bundles.append(((*members, *[request] * copies), count))
         for index in chosen:
             bundles[index] = (bundles[index][0], bundles[index][1] - count)
-        left -= count
+        left -= count * copies
     return left
+
+
+def _may_travel(bundle: Bundle, catalogue: Catalogue) -> bool:
+    return bool(most_per_machine(bundle)) and any(blank.takes(bundle) for blank in catalogue.blanks)
 
 
 def _partners(request: Request, bundles: list[tuple[Bundle, int]], catalogue: Catalogue) -> list[int]:
@@ -104,7 +117,7 @@ def _partners(request: Request, bundles: list[tuple[Bundle, int]], catalogue: Ca
         if wanted.isdisjoint(member.name for member in bundle):
             continue
         joined = (*members, *bundle, request)
-        if most_per_machine(joined) and any(blank.takes(joined) for blank in catalogue.blanks):
+        if _may_travel(joined, catalogue):
             chosen.append(index)
             members = joined[:-1]
             wanted -= {member.name for member in bundle}

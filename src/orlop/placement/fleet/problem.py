@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orlop.placement import devices
-from orlop.placement.fleet.catalogue import Catalogue, clash
+from orlop.placement.fleet.catalogue import Catalogue, clash, distinct
 from orlop.placement.fleet.items import ANY_NUMBER, Item, most_per_machine
 from orlop.placement.values import GPU, UNIT, Devices, Floats, Ints, Mask
 
@@ -181,8 +181,8 @@ class Problem:
             for one, other in combinations(indices, 2)
             if any(
                 clash(a, b) or (a.name == b.name and (a.max_per_node or b.max_per_node))
-                for a in self.items[one].members
-                for b in self.items[other].members
+                for a in distinct(self.items[one].members)
+                for b in distinct(self.items[other].members)
             )
         ]
         if not pairs:
