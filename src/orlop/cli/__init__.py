@@ -15,6 +15,7 @@ _SECTIONS = {
         "up": ("deploying", "Deploy a Compose project, and wait until it is healthy"),
         "plan": ("deploying", "Show what `up` would start, stop and move"),
         "simulate": ("simulate", "Compare strategies on a fake clock, with faults"),
+        "size": ("size", "Print the cheapest set of machines that holds an app"),
         "down": ("lifecycle", "Remove an app, and keep its volumes"),
         "scale": ("lifecycle", "Set the number of a service's replicas"),
         "restart": ("lifecycle", "Replace tasks, as in a rolling update"),
@@ -47,6 +48,7 @@ _SECTIONS = {
         "pool": ("pools", "List and manage pools"),
         "hook": ("hooks", "List and manage hooks, which are called as tasks come and go"),
         "volume": ("volumes", "List, move and give up data"),
+        "swarm": ("swarm", "Autoscale an existing Docker Swarm"),
     },
     "Access": {
         "login": ("contexts", "Keep a token for a cluster, and use that cluster"),
