@@ -1,0 +1,103 @@
+"""Thousands of stand-ins for agents, in one process: `python -m benchmarks._agents TOKEN_FILE COUNT`.
+
+Each joins, holds a TLS stream of its own, sends heartbeats, reports its tasks as running and connects again when
+its stream breaks, as an agent does. None runs anything. A line is printed whenever all have their assignments.
+"""
+
+import asyncio
+import asyncio.sslproto
+import copy
+import gc
+import random
+import resource
+import sys
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import msgspec
+
+from orlop.agent.uplink import Socket, Uplink
+from orlop.model import wire
+from orlop.model.errors import Unavailable
+from orlop.model.node import NodeFacts
+from orlop.model.status import Desired, TaskState, TaskStatus
+from orlop.model.views import JoinRequest
+from orlop.pki.tokens import Ticket, hash_secret, new_secret, parse_token
+
+FACTS = NodeFacts("127.0.0.1", resources={"cpu": 64, "memory": 256 * 2**30}, drivers=("docker",))
+
+_DECODER = msgspec.msgpack.Decoder(wire.ToAgent)
+_HEARTBEAT = msgspec.msgpack.encode(wire.Heartbeat())
+_RUNNING = TaskStatus(TaskState.RUNNING)
+_STOPPED = TaskStatus(TaskState.STOPPED)
+
+
+class Crowd:
+    def __init__(self, join: Ticket, count: int) -> None:
+        self._join = join
+        self._count = count
+        # Thousands of sessions and TLS contexts would make this process, and not the server, the limit.
+        self._shared = Uplink(join)
+        self._connecting = asyncio.Semaphore(100)
+        self._connected: set[str] = set()
+
+    async def run(self) -> None:
+        await asyncio.gather(*(self._live(f"n{number}") for number in range(self._count)))
+
+    async def _live(self, name: str) -> None:
+        uplink, ticket = copy.copy(self._shared), self._join._replace(secret=new_secret())
+        async with self._connecting:
+            await uplink.join(self._join, JoinRequest(name, hash_secret(ticket.secret), FACTS))
+            uplink.ticket = ticket
+        while True:
+            with suppress(Unavailable, OSError):
+                await self._follow(name, uplink)
+            self._connected.discard(name)
+            await asyncio.sleep(random.uniform(0.5, 2))
+
+    async def _follow(self, name: str, uplink: Uplink) -> None:
+        async with AsyncExitStack() as stack:
+            async with self._connecting:
+                socket = await stack.enter_async_context(uplink.socket("stream"))
+            await socket.send_bytes(msgspec.msgpack.encode(wire.Hello(wire.PROTOCOL, FACTS)))
+            async for message in socket:
+                if not isinstance(message.data, bytes):
+                    return
+                if isinstance(orders := _DECODER.decode(message.data), wire.Orders):
+                    if orders.whole:
+                        stack.callback(asyncio.create_task(_beat(socket, orders.heartbeat_s)).cancel)
+                        self._arrive(name)
+                    await _obey(socket, orders)
+
+    def _arrive(self, name: str) -> None:
+        self._connected.add(name)
+        if len(self._connected) == self._count:
+            print("connected", flush=True)
+
+
+async def _obey(socket: Socket, orders: wire.Orders) -> None:
+    gone = tuple(task.id for task in orders.tasks if task.desired is Desired.REMOVE)
+    statuses = {task.id: _STOPPED if task.desired is Desired.STOP else _RUNNING for task in orders.tasks}
+    if statuses:
+        report = wire.Report({key: status for key, status in statuses.items() if key not in gone}, gone)
+        await socket.send_bytes(msgspec.msgpack.encode(report))
+
+
+async def _beat(socket: Socket, interval_s: float) -> None:
+    await asyncio.sleep(random.uniform(0, interval_s))
+    with suppress(OSError):
+        while True:
+            await socket.send_bytes(_HEARTBEAT)
+            await asyncio.sleep(interval_s)
+
+
+async def main(token_file: str, count: str) -> None:
+    await Crowd(parse_token(Path(token_file).read_text()), int(count)).run()
+
+
+if __name__ == "__main__":
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**20), most_files))
+    asyncio.sslproto.SSLProtocol.max_size = 17 * 1024
+    gc.set_threshold(200_000, 50, 100)
+    asyncio.run(main(*sys.argv[1:]))

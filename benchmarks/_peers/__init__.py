@@ -1,0 +1,1 @@
+"""Orlop and its peers, each set up for the same work."""
