@@ -96,17 +96,17 @@ class Autoscaler:
         self.books.orders[key] = Purchase(
             key,
             f"{self._settings.counted or f'{POOL}-'}{key}",
-            self._clock(),
-            buy.type,
-            buy.zone,
-            dict(buy.labels),
-            dict(buy.given),
-            buy.slots,
-            dict(buy.planned),
-            buy.replaces,
-            tuple(service.id for service in services),
-            dig(template, "ContainerSpec.Image") or buy.labels.get(_IMAGE_LABEL, ""),
-            cpus,
+            at=self._clock(),
+            type=buy.type,
+            zone=buy.zone,
+            labels=dict(buy.labels),
+            given=dict(buy.given),
+            slots=buy.slots,
+            planned=dict(buy.planned),
+            replaces=buy.replaces,
+            service_ids=tuple(service.id for service in services),
+            image=dig(template, "ContainerSpec.Image") or buy.labels.get(_IMAGE_LABEL, ""),
+            cpus=cpus,
         )
         log.info("ordering %s %s (order %s)", describe_buy(buy), buy.reason, key)
 

@@ -27,6 +27,7 @@ class Purchase(Struct, omit_defaults=True):
     labels: dict[str, str] = {}
     given: dict[str, str] = {}
     slots: float = 0
+    is_sized: bool = False  # The provider has said so. Otherwise `slots` is only what we asked for.
     planned: dict[str, int] = {}  # Replicas, by the name of their service.
     replaces: tuple[str, ...] = ()
     service_ids: tuple[str, ...] = ()

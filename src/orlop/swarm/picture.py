@@ -1,5 +1,6 @@
 """The Swarm and our books, as the planner takes them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,18 +22,18 @@ class Painter:
     def __init__(self, settings: Settings, books: Books, snapshot: Snapshot, now: float) -> None:
         self._settings, self._books, self._snapshot, self._now = settings, books, snapshot, now
         self._requests: dict[str, list[tuple[Json, Request]]] = {}
+        self._overhead = [
+            describe_task(service.name, service.template, service)
+            for service in snapshot.services.values()
+            if service.is_global
+        ]
         self._short = {task.service_id for task in snapshot.waiting}
         self._may_heal = now >= books.healed_at + _HEAL_EVERY_S
 
     def picture(self) -> Picture:
         waiting = self._waiting()
-        overhead = [
-            describe_task(service.name, service.template, service)
-            for service in self._snapshot.services.values()
-            if service.is_global
-        ]
-        supply = self._supply([*overhead, *(each.request for each in waiting)])
-        return Picture(self._now, [supply], list(self._members()), waiting, overhead)
+        supply = self._supply([*self._overhead, *(each.request for each in waiting)])
+        return Picture(self._now, [supply], list(self._members()), waiting, self._overhead)
 
     def _supply(self, requests: list[Request]) -> Supply:
         books, services = self._books, self._snapshot.services
@@ -65,14 +66,14 @@ class Painter:
     def _members(self) -> Iterator[Member]:
         books, nodes = self._books, self._snapshot.nodes
         for order in books.orders.values():
-            yield _absent(order, f"order {order.key}", Phase.COMING)
+            yield self._absent(order, f"order {order.key}", Phase.COMING)
         for name, owned in books.machines.items():
             if owned.joined_at and owned.node_id in nodes:
                 yield self._ours(nodes[owned.node_id], name, owned)
             elif not owned.joined_at and not owned.departure:
-                yield _absent(owned.purchase, name, Phase.COMING)
+                yield self._absent(owned.purchase, name, Phase.COMING)
             else:
-                yield _absent(owned.purchase, name, Phase.LEAVING)
+                yield self._absent(owned.purchase, name, Phase.LEAVING)
         ours = {owned.node_id for owned in books.machines.values()}
         names = Counter([*books.machines, *(node.name for node in nodes.values() if node.id not in ours)])
         for node in nodes.values():
@@ -152,16 +153,20 @@ class Painter:
             known.append((task.spec, request))
         return request
 
-
-def _absent(purchase: Purchase, name: str, phase: Phase) -> Member:
-    """A machine that has no node."""
-    return Member(
-        Node(name, labels=purchase.labels, pool=POOL),
-        phase,
-        owned=True,
-        type=purchase.type,
-        slots=purchase.slots,
-        given=purchase.given,
-        planned=purchase.planned,
-        replaces=purchase.replaces,
-    )
+    def _absent(self, purchase: Purchase, name: str, phase: Phase) -> Member:
+        """A machine that has no node. One of unknown size is expected to hold the work it was asked for."""
+        slots = purchase.slots
+        if not (purchase.type or purchase.is_sized):
+            slots += math.ceil(
+                sum(self._settings.scaling.slots_for(each.resources) for each in self._overhead)
+            )
+        return Member(
+            Node(name, labels=purchase.labels, pool=POOL),
+            phase,
+            owned=True,
+            type=purchase.type,
+            slots=slots,
+            given=purchase.given,
+            planned=purchase.planned,
+            replaces=purchase.replaces,
+        )

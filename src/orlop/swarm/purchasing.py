@@ -110,6 +110,7 @@ class Purchaser:
         for machine in new:
             slots = purchase.slots if purchase.type else share if machine.slots is None else machine.slots
             own = replace(purchase, name=machine.name, slots=slots, at=self._clock())
+            own.is_sized = machine.slots is not None
             self._books.machines[machine.name] = Owned(own)
             log.info("%s is on its way", machine.name)
         return bool(new)
