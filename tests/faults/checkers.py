@@ -122,7 +122,7 @@ class Budget(Checker):
         for kind, _, before, after in changes:
             if kind is Task and before and after and after.leaving and not before.leaving:
                 stopped.setdefault(after.service, []).append(after)
-            elif kind is Task and not after and before.node and not before.leaving:
+            elif kind is Task and not after and before.node + before.held_on not in ("", *state.nodes):
                 # Its node has been given up, so from here on the gap is not of our making.
                 self._taken_down.get(before.service, set()).discard(slot_key(before))
         for key in {*stopped, *self._taken_down}:

@@ -1,7 +1,7 @@
 """The faults. A seed picks which kinds it has and how often, so runs differ in more than detail."""
 
 # The greatest chance of each, at every point where it can strike.
-_CHANCES = {
+CHANCES = {
     "slow commit": 0.03,
     "refused commit": 0.15,
     "unknown outcome, stored": 0.02,
@@ -15,6 +15,23 @@ _CHANCES = {
     "hook fails": 0.3,
     "hook times out": 0.15,
 }
+# Those that are done at one moment, in between the operator's commands.
+ACTS = (
+    "partition",
+    "partition_one_way",
+    "partition_all",
+    "crash_agent",
+    "reboot",
+    "destroy_machine",
+    "kill_task",
+    "fill_node_disk",
+    "crash_leader",
+    "pause_leader",
+    "depose_leader",
+    "jump_clock",
+    "fill_store",
+    "take_hooks_down",
+)
 
 
 class Nemesis:
@@ -22,25 +39,9 @@ class Nemesis:
         self._run, self._random, self._clock = run, run.random, run.clock
         random = run.random
         self.chances = {
-            name: random.uniform(0, most) for name, most in _CHANCES.items() if random.random() < 0.5
+            name: random.uniform(0, most) for name, most in CHANCES.items() if random.random() < 0.5
         }
-        acts = [
-            self.partition,
-            self.partition_one_way,
-            self.partition_all,
-            self.crash_agent,
-            self.reboot,
-            self.destroy_machine,
-            self.kill_task,
-            self.fill_node_disk,
-            self.crash_leader,
-            self.pause_leader,
-            self.depose_leader,
-            self.jump_clock,
-            self.fill_store,
-            self.take_hooks_down,
-        ]
-        self.acts = random.sample(acts, random.randint(3, len(acts)))
+        self.acts = [getattr(self, name) for name in random.sample(ACTS, random.randint(3, len(ACTS)))]
 
     def _machine(self):
         machines = list(self._run.machines.values())

@@ -68,7 +68,7 @@ class Run:
         share_of_faults = random.uniform(0.2, 0.6)
         for _ in range(_ACTS):
             act = random.choice((self.nemesis if random.random() < share_of_faults else self.operator).acts)
-            self.note(act.__name__.replace("_", " "))
+            self.note(act.__name__)
             act()
             self.clock.advance(random.choice([0, 0.02, 0.5, 2, 5, 15]) * random.uniform(0.5, 1.5))
 
@@ -116,7 +116,8 @@ class Run:
 
     def some_leader(self):
         """Agents and clients may find one that has been deposed."""
-        serving = [leader for leader in self.leaders if leader.is_open]
+        leaders = self.leaders if self.is_stormy else filter(None, [self.leader])
+        serving = [leader for leader in leaders if leader.is_open]
         return self.random.choice(serving) if serving else None
 
     def elect(self, instead_of=None):

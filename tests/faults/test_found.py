@@ -10,7 +10,7 @@ from orlop.model.records import Token
 from orlop.model.spec import AppSpec, Mode, RestartPolicy, Schedule
 from orlop.model.views import JoinRequest
 from orlop.simulation.world import new_node
-from tests.control.harness import Cluster, service, with_image
+from tests.control.harness import CHECKED, Cluster, service, with_image
 
 
 def refused(cluster, write):
@@ -78,3 +78,15 @@ def test_a_drain_stops_no_second_task_for_a_revision_that_has_cost_the_service_i
     cluster.change_node(*survivor.values(), availability="draining")
     cluster.advance(60)
     assert cluster.running("solo") == survivor
+
+
+def test_preempting_a_successor_does_not_give_its_budget_back():
+    cluster = Cluster(2, cpu=1)
+    spec = service("solo", 2, cpu=1, never_twice=True, preemptible=True, health=CHECKED)
+    cluster.up(spec)
+    cluster.submit(with_image(spec, "slow"))
+    cluster.advance(5)
+    (successor,) = (task for task in cluster.tasks("solo") if task.replaces)
+    cluster.submit(service("urgent", cpu=1, priority=9, target=successor.node))
+    cluster.advance(10)
+    assert (cluster.images("solo"), cluster.images("urgent")) == (["v1"], ["v1"])

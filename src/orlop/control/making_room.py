@@ -63,7 +63,8 @@ def _evict(state: State, task: Task, winner: Service) -> None:
     )
     dismiss(state, task, cause)
     if not is_moving and task.run == service.run:
-        create(state, service, task.revision, slot_key(task))
+        # If its slot was in mid-update, it still is, and must go on counting against the budget.
+        create(state, service, task.revision, slot_key(task), replaces=task.replaces)
 
 
 def keep_room(state: State, wanted: Wanted, *, together: bool) -> bool:
