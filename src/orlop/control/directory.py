@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orlop.control import entries
-from orlop.control.leases import is_node
+from orlop.control.leases import is_guest, is_node
 from orlop.control.state import Change, State
 from orlop.control.tasks import STEADY_S
 from orlop.model.network import SITE, Entry, Listing, Member, News, cluster_networks
@@ -64,6 +64,8 @@ class Directory:
                 tasks[key] = None
             elif kind is Service:
                 services[key] = None
+            elif kind is Lease and is_guest(key):
+                tasks.update(dict.fromkeys(task.id for task in state.tasks_of[key.rpartition("/")[0]]))
             elif kind is Lease:
                 (nodes if is_node(key) else services)[key] = None
             elif kind is Node:

@@ -50,7 +50,8 @@ def listing(state: State, service: Service) -> Listing | None:
 
 
 def member(state: State, task: Task) -> Member | None:
-    if not (task.status.ip or task.status.endpoints) or task.node not in state.nodes:
+    has_address = task.status.ip or task.status.endpoints or task.id in state.addresses.guests
+    if not has_address or task.node not in state.nodes:
         return None
     spec, address = state.spec(task).task, address_of(state, task)
     backends = _backends(state, task, spec, address)

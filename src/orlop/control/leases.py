@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from orlop.model.network import NetworkSettings
-from orlop.model.records import NETWORK_ID, ClusterNetwork, Lease, Node
+from orlop.model.records import NETWORK_ID, ClusterNetwork, Lease, Node, Task
 
 _DEFAULTS = NetworkSettings()
 
@@ -15,8 +15,12 @@ class Leases:
         self._leases = leases
         self.taken: set[str] = set()
         self.subnets = 0
-        self.unsettled: dict[str, None] = {}  # Nodes and services whose leases must be looked at.
+        self.unsettled: dict[
+            str, None
+        ] = {}  # Nodes, services and guests' slots whose leases must be looked at.
         self.wanting: dict[str, None] = {}  # Those for which nothing was left.
+        self.guests: dict[str, str] = {}  # By task, the holder of its address.
+        self.slots = Counter[str]()  # By such a holder, how many tasks it has.
         self._engines = Counter[str]()
 
     @property
@@ -70,6 +74,18 @@ class Leases:
         if key in self._leases or (after and after.facts.network):
             self.unsettled[key] = None
 
+    def guest_came(self, task: Task) -> None:
+        holder = self.guests[task.id] = guest_lease(task)
+        self.slots[holder] += 1
+        self.unsettled[holder] = None
+
+    def task_went(self, key: str) -> None:
+        if holder := self.guests.pop(key, None):
+            self.slots[holder] -= 1
+            if not self.slots[holder]:
+                del self.slots[holder]
+            self.unsettled[holder] = None
+
     def lease_changed(self, key: str, before: Lease | None, after: Lease | None) -> None:
         if before:
             self.taken.discard(before.addresses)
@@ -85,3 +101,11 @@ class Leases:
 def is_node(holder: str) -> bool:
     """A service's id has a slash, and a node's name never does."""
     return "/" not in holder
+
+
+def is_guest(holder: str) -> bool:
+    return holder.count("/") == 2
+
+
+def guest_lease(task: Task) -> str:
+    return f"{task.service}/{task.bound_to or task.slot}"

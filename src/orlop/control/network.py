@@ -1,4 +1,4 @@
-"""The network's settings, a subnet for each node, and a virtual address for each service."""
+"""The network's settings, a subnet for each node, and an address for each service and each guest."""
 
 import re
 from hashlib import sha256
@@ -6,7 +6,7 @@ from ipaddress import IPv4Address, IPv4Network
 
 from msgspec.structs import replace
 
-from orlop.control.leases import is_node
+from orlop.control.leases import is_guest, is_node
 from orlop.control.state import State
 from orlop.model.errors import Conflict, Invalid
 from orlop.model.network import (
@@ -79,13 +79,15 @@ def check_facts(facts: NetworkFacts) -> None:
 
 def address_of(state: State, task: Task) -> str:
     """A task's address on the cluster's network. An agent is believed only within its own subnet."""
-    subnet = state.addresses.of(task.node) if task.status.ip and not task.finished else ""
-    address = parse_address(task.status.ip) if subnet else None
+    subnet = "" if task.finished else state.addresses.of(task.node)
+    if subnet and task.id in state.addresses.guests:
+        return state.addresses.of(state.addresses.guests[task.id])
+    address = parse_address(task.status.ip) if subnet and task.status.ip else None
     return str(address) if address and address in IPv4Network(subnet) else ""
 
 
 def allot(state: State) -> None:
-    """Brings the leases of the nodes and services that have changed up to date."""
+    """Brings the leases of whatever has changed up to date."""
     unsettled = state.addresses.unsettled
     while unsettled:
         holders = list(unsettled)
@@ -106,10 +108,16 @@ def _deserves_lease(state: State, holder: str) -> bool:
         node = state.nodes.get(holder)
         # One that cannot join just now keeps its subnet, since its containers may be running on.
         return bool(node and (holder in state.leases or (node.facts.network and node.facts.network.able)))
+    if is_guest(holder):
+        return bool(state.networks) and _slot_is_kept(state, holder)
     if holder not in state.services or not state.networks:
         return False
     spec = state.spec(state.services[holder])
     return spec.endpoint_mode == "vip" and not spec.mode.is_job and bool(cluster_networks(spec.task))
+
+
+def _slot_is_kept(state: State, holder: str) -> bool:
+    return holder in state.addresses.slots
 
 
 def _grant(state: State, holder: str) -> None:
@@ -128,7 +136,7 @@ def _free_subnet(state: State, node: Node) -> str:
         state.put(ClusterNetwork(NETWORK_ID, facts.settings or NetworkSettings()))
     settings = state.addresses.settings
     first, size = int(IPv4Network(settings.range)[0]), 2 ** (32 - settings.node_prefix)
-    count = (int(settings.virtual_range[0]) - first) // size
+    count = (int(settings.guest_range[0]) - first) // size
     held = parse_address(facts.subnet.partition("/")[0])
     start = (int(held) - first) // size if held else -1
     if not 0 <= start < count:
@@ -140,10 +148,11 @@ def _free_subnet(state: State, node: Node) -> str:
     return next((subnet for subnet in subnets if subnet not in state.addresses.taken), "")
 
 
-def _free_address(state: State, service_id: str) -> str:
-    pool, start = state.addresses.settings.virtual_range, _hash(service_id)
-    count = pool.num_addresses - 2
-    addresses = (str(pool[1 + (start + step) % count]) for step in range(count))
+def _free_address(state: State, holder: str) -> str:
+    settings, start = state.addresses.settings, _hash(holder)
+    pool = settings.guest_range if is_guest(holder) else settings.virtual_range
+    count = pool.num_addresses - 3  # The first that can be used is the guests' gateway.
+    addresses = (str(pool[2 + (start + step) % count]) for step in range(count))
     return next((address for address in addresses if address not in state.addresses.taken), "")
 
 

@@ -13,7 +13,7 @@ NetworkMode = Literal["vxlan", "wireguard", "none"]
 SITE = "site"  # The key of a node's own entry.
 
 _PORTS = {"vxlan": 4789, "wireguard": 51820, "none": 0}
-_VIRTUAL_SHARE_BITS = 5  # The last 32nd of the range holds the services' addresses.
+_RESERVED_BITS = 5  # The last 32nd of the range is no node's.
 
 
 class NetworkSettings(Struct, frozen=True, omit_defaults=True):
@@ -30,10 +30,18 @@ class NetworkSettings(Struct, frozen=True, omit_defaults=True):
         return self.port or _PORTS[self.mode]
 
     @property
+    def guest_range(self) -> IPv4Network:
+        """A guest's address is its slot's, and goes with it from node to node."""
+        return self._reserved_halves()[0]
+
+    @property
     def virtual_range(self) -> IPv4Network:
+        return self._reserved_halves()[1]
+
+    def _reserved_halves(self) -> list[IPv4Network]:
         whole = IPv4Network(self.range)
-        prefix = min(whole.prefixlen + _VIRTUAL_SHARE_BITS, self.node_prefix)
-        return IPv4Network((int(whole.broadcast_address), prefix), strict=False)
+        prefix = min(whole.prefixlen + _RESERVED_BITS, self.node_prefix)
+        return list(IPv4Network((int(whole.broadcast_address), prefix), strict=False).subnets())
 
     def exposes(self, address: str) -> bool:
         """Whether a node with this address would send and accept unauthenticated traffic in public."""

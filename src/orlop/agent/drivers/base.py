@@ -30,6 +30,19 @@ class Site:
 
 
 @dataclass(frozen=True)
+class GuestLink:
+    """A guest's way onto the cluster's network. All but the MTU and `search` is the same on every node."""
+
+    tap: str  # It exists and is routed. The agent removes it when the task has ended.
+    mac: str
+    address: str
+    prefix: int
+    gateway: str  # Also the DNS server.
+    mtu: int
+    search: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Launch:
     """A task, ready to run.
 
@@ -48,7 +61,9 @@ class Launch:
     contents: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # By File.content.
     login: RegistryLogin | None = field(default=None, repr=False)
     fresh: bool = False  # Discard what earlier attempts changed outside their mounts.
-    address: str = ""  # On the cluster's network, if the task is on that.
+    # These are given to `start`, and only for a task that is on the cluster's network.
+    address: str = ""  # A container's.
+    guest: GuestLink | None = None
 
 
 @dataclass(frozen=True)

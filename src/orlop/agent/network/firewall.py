@@ -1,4 +1,4 @@
-"""Applies the table, and keeps the few iptables rules that let its verdicts stand."""
+"""Applies our nftables tables, and keeps the few iptables rules that let their verdicts stand."""
 
 import re
 from collections.abc import Collection
@@ -6,22 +6,25 @@ from collections.abc import Collection
 import structlog
 
 from orlop.agent.network import tools
-from orlop.agent.network.rules import BRIDGE, CALLED, MARK, TUNNEL
-from orlop.agent.network.ruleset import DELETION, TABLE, Ruleset, script
+from orlop.agent.network.rules import CALLED, LINKS, MARK, TABLE
+from orlop.agent.network.ruleset import Ruleset, deletion, script
 from orlop.model.errors import Unavailable
 
 _COMMENT = "-m comment --comment orlop"
 # Each as `iptables -S` prints it.
 _ACCEPT = f"-m mark --mark {MARK:#x}/{MARK:#x} {_COMMENT} -j ACCEPT"
-_FORWARD = (_ACCEPT, f"-o {BRIDGE} {_COMMENT} -j DROP", f"-o {TUNNEL} {_COMMENT} -j DROP")
+_FORWARD = (_ACCEPT, f"-o {LINKS}+ {_COMMENT} -j DROP")
 _CHAINS = ("INPUT", "DOCKER-USER", "FORWARD")
 _REPLY_SOURCE = re.compile(r"src=.* src=(\S+)")
 
 log = structlog.get_logger()
 
 
-class Firewall:
-    def __init__(self) -> None:
+class Table:
+    """One of our tables in the kernel. Its chain `witness` shows whether it is still as we left it."""
+
+    def __init__(self, name: str, witness: str) -> None:
+        self._name, self._witness = name, witness
         self._applied: Ruleset | None = None
         self._listed = ""
 
@@ -33,31 +36,42 @@ class Firewall:
         except Unavailable as error:
             if old is None:
                 raise
-            log.warning("the nftables table was not as it was left, and is made anew", cause=str(error))
+            log.warning("an nftables table was not as it was left, and is made anew", cause=str(error))
             await self.apply(table)
             return
-        if old is None or old.chains["forward"] != table.chains["forward"]:
-            self._listed = await _list_forward()
+        if old is None or old.chains[self._witness] != table.chains[self._witness]:
+            self._listed = await self._list()
         self._applied = table
 
     async def verify(self) -> None:
-        """Reloading the node's firewall may have flushed either part. The next `apply` mends the table."""
-        if self._applied and await _list_forward() != self._listed:
+        """Reloading the node's firewall may have flushed it. The next `apply` then makes it anew."""
+        if self._applied and await self._list() != self._listed:
             self._applied = None
-        if tools.find("iptables"):
-            rules = await _iptables_rules()
-            await _ensure("INPUT", rules["INPUT"], (_ACCEPT,))
-            # Docker puts its own rules ahead of all in FORWARD, except for this chain, which is its users'.
-            chain = "DOCKER-USER" if "-j DOCKER-USER" in rules["FORWARD"] else "FORWARD"
-            await _ensure(chain, rules[chain], _FORWARD)
 
-    async def remove(self) -> None:
-        self._applied = None
-        if tools.find("iptables"):
-            for chain, rules in (await _iptables_rules()).items():
-                await _delete_ours(chain, rules)
-        if tools.find("nft"):
-            await tools.run("nft", "-f", "-", input=DELETION)
+    async def _list(self) -> str:
+        return (
+            await tools.attempt("nft", "--terse", "list", "chain", *self._name.split(), self._witness) or ""
+        )
+
+
+async def remove_table(name: str) -> None:
+    if tools.find("nft"):
+        await tools.run("nft", "-f", "-", input=deletion(name))
+
+
+async def ensure_iptables() -> None:
+    if tools.find("iptables"):
+        rules = await _iptables_rules()
+        await _ensure("INPUT", rules["INPUT"], (_ACCEPT,))
+        # Docker puts its own rules ahead of all in FORWARD, except for this chain, which is its users'.
+        chain = "DOCKER-USER" if "-j DOCKER-USER" in rules["FORWARD"] else "FORWARD"
+        await _ensure(chain, rules[chain], _FORWARD)
+
+
+async def clear_iptables() -> None:
+    if tools.find("iptables"):
+        for chain, rules in (await _iptables_rules()).items():
+            await _delete_ours(chain, rules)
 
 
 async def was_called(address: str) -> bool:
@@ -73,10 +87,6 @@ async def forget_flows(addresses: Collection[str]) -> None:
     flows = await tools.attempt("conntrack", "-L", *balanced) or ""
     for address in set(_REPLY_SOURCE.findall(flows)).intersection(addresses):
         await tools.attempt("conntrack", "-D", *balanced, "--reply-src", address)
-
-
-async def _list_forward() -> str:
-    return await tools.attempt("nft", "--terse", "list", "chain", *TABLE.split(), "forward") or ""
 
 
 async def _iptables_rules() -> dict[str, list[str]]:

@@ -10,18 +10,24 @@ from typing import Any
 import psutil
 
 from orlop.agent.network import tools
-from orlop.agent.network.rules import BRIDGE, TUNNEL
+from orlop.agent.network.rules import LINKS
 from orlop.agent.network.tunnel import Underlay
 from orlop.model.errors import Conflict, Unavailable
 from orlop.model.network import NetworkSettings
 
-_PACKAGES = {"nft": "nftables", "ip": "iproute2", "bridge": "iproute2", "wg": "wireguard-tools"}
+_PACKAGES = {
+    "nft": "nftables",
+    "ip": "iproute2",
+    "bridge": "iproute2",
+    "nsenter": "util-linux",
+    "wg": "wireguard-tools",
+}
 
 
 def check_machine() -> None:
     if os.geteuid():
         raise Unavailable("its agent does not run as root")
-    _require("nft", "ip", "bridge")
+    _require("nft", "ip", "bridge", "nsenter")
 
 
 def claim_machine() -> socket.socket:
@@ -72,7 +78,7 @@ async def check_fit(settings: NetworkSettings, underlay: Underlay) -> None:
 
 def collision(whole: str, routes: Iterable[dict[str, Any]]) -> str:
     for route in routes:
-        if route["dst"] != "default" and route.get("dev") not in (BRIDGE, TUNNEL):
+        if route["dst"] != "default" and not route.get("dev", "").startswith(LINKS):
             theirs = IPv4Network(route["dst"])
             # VPNs take over the default route with a pair of /1s.
             if theirs.prefixlen > 1 and theirs.overlaps(IPv4Network(whole)):

@@ -47,7 +47,7 @@ def build_zone(view: View, servers: tuple[str, ...]) -> Zone:
 
 
 class Naming:
-    def __init__(self, directory: Path, servers: tuple[str, ...]) -> None:
+    def __init__(self, directory: Path, servers: tuple[str, ...] = ()) -> None:
         self._zone_path = directory / "zone"
         self._lock_path = directory / "resolver"  # The resolver holds it, and it says where that listens.
         self._confs = directory / "resolv.conf.d"
@@ -84,11 +84,13 @@ class Naming:
         """
         mounts = spec.mounts
         if directly and not any(mount.target == resolv_conf.PATH for mount in mounts):
-            self._confs.mkdir(exist_ok=True)
-            path = self._confs / task_id
-            search = resolv_conf.read_resolv_conf().search
-            path.write_text(resolv_conf.for_container(gateway, spec.container, search))
-            path.chmod(0o644)
+            path, search = self._confs / task_id, resolv_conf.read_resolv_conf().search
+            try:
+                self._confs.mkdir(exist_ok=True)
+                path.write_text(resolv_conf.for_container(gateway, spec.container, search))
+                path.chmod(0o644)
+            except OSError as error:
+                raise Unavailable(f"cannot write the task's resolv.conf: {error.strerror}") from error
             mounts += (Mount("bind", resolv_conf.PATH, str(path), selinux="" if ":" in str(path) else "z"),)
         return replace(spec, mounts=mounts, container=replace(spec.container, dns=(gateway,)))
 

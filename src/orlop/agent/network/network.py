@@ -11,6 +11,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from ipaddress import IPv4Network
 
 import structlog
 
@@ -26,7 +27,7 @@ from orlop.agent.network.tunnel import Key, Underlay
 from orlop.agent.publishing import Publisher
 from orlop.agent.supervisor import Supervisor
 from orlop.model.errors import Conflict, OrlopError, Unavailable
-from orlop.model.network import NetworkFacts, Site, cluster_networks, gateway_of
+from orlop.model.network import Member, NetworkFacts, Site, cluster_networks, gateway_of
 from orlop.model.spec import ServiceSpec
 from orlop.model.status import TaskState
 from orlop.model.units import plural
@@ -58,7 +59,10 @@ class Network:
         self._directory = config.directory / "network"
         self._node, self._address = node, address
         self._supervisor = supervisor
-        self._engine: DockerDriver | None = None
+        engine = drivers.get("docker")
+        self._engine = engine if isinstance(engine, DockerDriver) else None
+        self._has_guests = "vm" in drivers
+        self._takes_part = bool(self._engine or self._has_guests)
         self._on_change = on_change  # Of its facts, or of a task's address.
         self._file = PictureFile(self._directory)
         self._picture = self._file.load()
@@ -79,7 +83,7 @@ class Network:
         self.view = self._look()
 
     def facts(self) -> NetworkFacts | None:
-        if self._engine is None:
+        if not self._takes_part:
             return None
         held, underlay = self._picture.held, self._underlay
         is_passing = held and time.monotonic() < self._well_at + _PATIENCE_S
@@ -145,35 +149,31 @@ class Network:
         await asyncio.shield(self._settle(verify))
 
     async def admit(self, launch: Launch) -> Launch:
-        """Gives a container its address. When this returns, the rules that confine it are in force."""
-        if not (self._engine and cluster_networks(launch.spec)):
-            return launch
-        site = await self._site_for_tasks()
+        """Gives a task its address. When this returns, the rules that confine it are in force."""
+        site = await self._site_for_tasks() if self._takes_part and cluster_networks(launch.spec) else None
         if site is None:
             return launch
-        tasks = self._supervisor.tasks
-        address = address_in(tasks[launch.task_id], site.subnet)
-        if not address:
-            address = free_address(site.subnet, tasks.values(), self._picture.last_address)
-            self._picture.last_address = address
-        # Told at once, so that other nodes know the address by the time that the container uses it.
+        is_guest = launch.spec.driver == "vm"
+        address = (self._guest_address if is_guest else self._container_address)(site, launch.task_id)
+        # Told at once, so that other nodes know the address by the time that the task uses it.
         self._supervisor.addressed(launch.task_id, address)
         self._on_change()
         await self.settle()
         if self._kernel is None or self._fault:
             raise Unavailable(f"the node's network is not in order: {self._fault or self._obstacle}")
+        if is_guest:
+            return dataclasses.replace(launch, guest=self._kernel.guests.link_for(address))
+        assert self._engine
+        if await self._kernel.expect_container(launch.task_id):
+            await self.settle(verify=True)
         directly = not await self._engine.bridge.has_others(launch)
-        try:
-            spec = self._naming.point_at(
-                gateway_of(site.subnet), launch.task_id, launch.spec, directly=directly
-            )
-        except OSError as error:
-            raise Unavailable(f"cannot write the task's resolv.conf: {error.strerror}") from error
+        spec = self._naming.point_at(gateway_of(site.subnet), launch.task_id, launch.spec, directly=directly)
         return dataclasses.replace(launch, spec=spec, address=address)
 
     async def started(self, launch: Launch) -> None:
-        if launch.address:
-            await kernel.allow_hairpins()
+        if launch.address and self._kernel:
+            # If it fails, the next look at the machine tries again.
+            await _failure_of(self._kernel.plugs.fasten({launch.task_id: launch.address}))
 
     async def leave_rotation(self, task_id: str, spec: ServiceSpec) -> None:
         """Returns once a task that is to stop can expect no more new connections."""
@@ -190,6 +190,22 @@ class Network:
         deadline = time.monotonic() + (0 if task.ending else _LAST_CALLS_S)
         while resident and time.monotonic() < deadline and await firewall.was_called(resident.address):
             await asyncio.sleep(0.25)
+
+    def _container_address(self, site: Site, task_id: str) -> str:
+        tasks = self._supervisor.tasks
+        if address := address_in(tasks[task_id], IPv4Network(site.subnet)):
+            return address
+        self._picture.last_address = free_address(site.subnet, tasks.values(), self._picture.last_address)
+        self._file.touch()
+        return self._picture.last_address
+
+    def _guest_address(self, site: Site, task_id: str) -> str:
+        block, member = site.settings.guest_range, self._picture.entries.get(task_id)
+        if isinstance(member, Member) and member.address:
+            return member.address
+        if address := address_in(self._supervisor.tasks[task_id], block):
+            return address
+        raise Unavailable(f"it has been given no address: {block} may have none left")
 
     async def _site_for_tasks(self) -> Site | None:
         """None if the engine's own networks are to be used."""
@@ -208,8 +224,8 @@ class Network:
     async def _settle(self, verify: bool) -> None:
         async with self._turn:
             before = self.facts()
-            if self._engine and (verify or self._applied is None):
-                self._obstacle = await _failure_of(self._follow_site(self._engine))
+            if self._takes_part and (verify or self._applied is None):
+                self._obstacle = await _failure_of(self._follow_site())
             await self._apply(verify)
             if self._kernel and not (self._obstacle or self._fault):
                 self._well_at = time.monotonic()
@@ -233,45 +249,39 @@ class Network:
             if verify:
                 self._naming.keep_only(self._supervisor.tasks)
 
-    async def _follow_site(self, engine: DockerDriver) -> None:
+    async def _follow_site(self) -> None:
         held, wanted = self._picture.held, self._picture.site
         if self._kernel is None:
-            await self._qualify(engine)
+            await self._qualify()
             if held:
-                self._kernel = await self._resume(engine, held)
+                self._kernel = self._kernel_for(held)
         if wanted is None or (held and (held.settings, held.subnet) == (wanted.settings, wanted.subnet)):
             return
         if held and (wanted.subnet != held.subnet or wanted.settings.range != held.settings.range):
             if wanted.settings.mode != "none" and not wanted.subnet:
                 return  # A server that has just met this node is about to give it one.
-            await self._leave(engine)
+            await self._leave()
         if wanted.subnet:
-            await self._join(engine, wanted)
+            await self._join(wanted)
 
-    async def _qualify(self, engine: DockerDriver) -> None:
+    async def _qualify(self) -> None:
         self._is_able = False
         self._underlay = await joining.find_underlay(self._address)
         joining.check_machine()
-        if not self._picture.held:
-            engine.bridge.check()
+        is_engine_needed = not self._has_guests or (self._engine and self._engine.is_open)
+        if self._engine and is_engine_needed and not self._picture.held:
+            self._engine.bridge.check()
         self._directory.mkdir(0o711, exist_ok=True)
         self._key = self._key or Key(self._directory / "wireguard.key")
         self._claim = self._claim or joining.claim_machine()
         self._is_able = True
 
-    async def _resume(self, engine: DockerDriver, site: Site) -> Kernel:
-        """After a restart. Its containers need their rules even if the engine is not answering just now."""
-        resumed = self._kernel_for(engine, site)
-        with suppress(Unavailable):
-            await resumed.provide_bridge()
-        return resumed
-
-    async def _join(self, engine: DockerDriver, site: Site) -> None:
+    async def _join(self, site: Site) -> None:
         assert self._underlay
         await joining.check_fit(site.settings, self._underlay)
         if self._rejoin[0] == site and time.monotonic() < self._rejoin[1]:
             raise Conflict(self._obstacle)
-        joined, held = self._kernel_for(engine, site), self._picture.held
+        joined, held = self._kernel_for(site), self._picture.held
         await joined.provide_bridge()
         try:
             view = self._look(site)
@@ -279,27 +289,27 @@ class Network:
         except (OrlopError, OSError):
             self._rejoin = (site, time.monotonic() + _REJOIN_S)
             if held:
-                self._kernel = self._kernel_for(engine, held)
+                self._kernel = self._kernel_for(held)
             else:
-                await _failure_of(kernel.dismantle(engine, self._naming))
+                await _failure_of(kernel.dismantle(self._engine, self._directory))
             raise
         self._kernel, self._picture.held = joined, site
         await self._file.save(self._picture)
         log.info("joined the network", mode=site.settings.mode, subnet=site.subnet)
 
-    async def _leave(self, engine: DockerDriver) -> None:
-        await kernel.dismantle(engine, self._naming)
+    async def _leave(self) -> None:
+        await kernel.dismantle(self._engine, self._directory)
         self._kernel, self._picture.held, self._fault = None, None, ""
         await self._file.save(self._picture)
 
-    def _kernel_for(self, engine: DockerDriver, site: Site) -> Kernel:
+    def _kernel_for(self, site: Site) -> Kernel:
         assert self._underlay and self._key
-        return Kernel(site, self._underlay, self._key, engine, self._naming)
+        return Kernel(site, self._underlay, self._key, self._engine, self._naming, self._directory)
 
     def _look(self, site: Site | None = None) -> View:
         picture, tasks = self._picture, self._supervisor.tasks.values()
         site = site or picture.held
-        residents = find_residents(tasks, self._supervisor.bundles, site.subnet if site else "")
+        residents = find_residents(tasks, self._supervisor.bundles, site) if site else {}
         return View(
             self._node,
             site,

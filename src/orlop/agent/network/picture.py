@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -67,14 +67,17 @@ class Resident(NamedTuple):
     networks: tuple[str, ...]
     is_internal: bool  # All its networks are, so it may reach nothing else.
     dns: tuple[str, ...]  # The servers that its file names.
+    is_guest: bool = False
 
 
 def find_residents(
-    tasks: Iterable[LocalTask], bundles: Mapping[str, Bundle], subnet: str
+    tasks: Iterable[LocalTask], bundles: Mapping[str, Bundle], site: Site
 ) -> dict[str, Resident]:
+    subnet, guest_range = IPv4Network(site.subnet), site.settings.guest_range
     residents = {}
     for task in tasks:
-        address, bundle = address_in(task, subnet), bundles.get(task.revision)
+        is_guest = task.driver == "vm"
+        address, bundle = address_in(task, guest_range if is_guest else subnet), bundles.get(task.revision)
         if address and not task.finished:
             networks = cluster_networks(bundle.spec.task) if bundle else ()
             residents[task.id] = Resident(
@@ -83,6 +86,7 @@ def find_residents(
                 # With its spec lost, it is not known to be allowed out.
                 all(network.internal for network in networks),
                 bundle.spec.task.container.dns if bundle else (),
+                is_guest,
             )
     return residents
 
@@ -93,16 +97,16 @@ def find_serving(tasks: Iterable[LocalTask]) -> frozenset[str]:
     )
 
 
-def address_in(task: LocalTask, subnet: str) -> str:
+def address_in(task: LocalTask, block: IPv4Network) -> str:
     # An agent that has lost its records learns the address from the engine.
-    address = parse_address(task.address or task.status.ip) if subnet else None
-    return str(address) if address and address in IPv4Network(subnet) else ""
+    address = parse_address(task.address or task.status.ip)
+    return str(address) if address and address in block else ""
 
 
 def free_address(subnet: str, tasks: Iterable[LocalTask], last: str) -> str:
     """The next after the last one given, so that all have heard of its release before it is used again."""
-    taken = {address_in(task, subnet) for task in tasks}
     block = IPv4Network(subnet)
+    taken = {address_in(task, block) for task in tasks if not task.finished}
     count, previous = block.num_addresses - 3, parse_address(last)
     start = int(previous) - int(block[1]) if previous and previous in block else 0
     for step in range(count):
@@ -143,6 +147,19 @@ class View:
             if isinstance(entry, Member) and entry.address not in reused
         }
         return old | current
+
+    @cached_property
+    def far_guests(self) -> dict[str, str]:
+        """By a guest's address, the subnet of its node. Of two tasks of one slot, the later has it."""
+        assert self.site
+        block, subnets = self.site.settings.guest_range, {peer.node: key for key, peer in self.peers.items()}
+        here = {resident.address for resident in self.residents.values()}
+        return {
+            member.address: subnets[member.node]
+            for _, member in sorted(self.members.items(), key=lambda item: item[0])
+            if member.node in subnets and member.address and member.address not in here
+            if IPv4Address(member.address) in block
+        }
 
     @cached_property
     def listings(self) -> dict[str, Listing]:

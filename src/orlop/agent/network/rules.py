@@ -3,26 +3,29 @@
 No text of a user's or of another node's gets into a rule. Names are hashed, and addresses are parsed first.
 
 An accept in one table cannot undo a drop in another, such as Docker's or ufw's. So this table runs before
-those, and marks what it allows. The rules in `firewall` then let marked packets through and drop all others
-bound for a container, so that losing this table closes the network rather than opening it.
+those, and marks what it allows. The rules in `firewall` then let marked packets through. They and `guard`
+drop all others that are bound for a task, so losing this table closes the network rather than opening it.
 """
 
 from collections.abc import Collection, Iterable
 from hashlib import sha256
-from ipaddress import IPv4Network, collapse_addresses
+from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 from typing import NamedTuple
 
 from orlop.agent.network.picture import Address, View
 from orlop.agent.network.ruleset import Chain, Ruleset, Set
 from orlop.model.network import Published, Site, gateway_of, parse_address
 
+TABLE = "inet orlop"
+LINKS = "orlop"  # All our links' names begin so.
 BRIDGE = "orlop0"
 TUNNEL = "orlop1"
+TAPS = "orlop-"
 VXLAN_ID = 7400
 MARK = 0x1000  # On a packet that is allowed, and on a connection that came by a published port.
 CALLED = "called"  # The set of this node's addresses that have had a new connection in the last second.
 
-_OURS = f'{{ "{BRIDGE}", "{TUNNEL}" }}'
+_OURS = f'"{LINKS}*"'
 _PUBLISHED = f"ct mark & {MARK} != 0"
 _ADDRESSES = "type ipv4_addr"
 _PROTOCOLS = ("tcp", "udp", "sctp")
@@ -36,7 +39,7 @@ class ResolverPorts(NamedTuple):
 def build(view: View, claimed: Collection[Published], resolver: ResolverPorts) -> Ruleset:
     """`claimed` are the published ports that no other program on the node has."""
     assert view.site
-    table = Ruleset()
+    table = Ruleset(TABLE)
     _add_isolation(table, view)
     _add_virtual_addresses(table, view)
     _add_ports(table, view, claimed)
@@ -45,10 +48,16 @@ def build(view: View, claimed: Collection[Published], resolver: ResolverPorts) -
     return table
 
 
+def tap_of(address: str) -> str:
+    return f"{TAPS}{IPv4Address(address).packed.hex()}"
+
+
 def _add_isolation(table: Ruleset, view: View) -> None:
     residents = view.residents.values()
     table.sets["residents"] = _addresses(each.address for each in residents)
     table.sets["internal"] = _addresses(each.address for each in residents if each.is_internal)
+    taps = {f'"{tap_of(each.address)}" . {each.address}': "" for each in residents if each.is_guest}
+    table.sets["taps"] = Set("set", "type ifname . ipv4_addr", taps)
     table.sets["nodes"] = _addresses(peer.address for peer in view.peers.values())
     table.sets[CALLED] = Set("set", f"{_ADDRESSES}; flags dynamic, timeout; timeout 1s; size 65536", {})
     shared = {f"net-{sha256(name.encode()).hexdigest()[:24]}": found for name, found in view.networks.items()}
@@ -88,26 +97,33 @@ def _add_ports(table: Ruleset, view: View, claimed: Collection[Published]) -> No
 def _add_filters(table: Ruleset, site: Site) -> None:
     settings, subnet, gateway = site.settings, IPv4Network(site.subnet), gateway_of(site.subnet)
     whole, virtual = IPv4Network(settings.range), settings.virtual_range
-    from_node = f'iifname "{TUNNEL}" ip saddr {whole} ip saddr & {subnet.hostmask} == 0.0.0.1'
+    from_node = (
+        f'iifname "{TUNNEL}" ip saddr {whole} ip saddr != {settings.guest_range} '
+        f"ip saddr & {subnet.hostmask} == 0.0.0.1"
+    )
     vxlan = f"udp dport {settings.tunnel_port} @th,96,24 {VXLAN_ID}" if settings.mode == "vxlan" else ""
     open_on = _ranges((*settings.publish_on, gateway)) if settings.publish_on else ""
+    forged = f'iifname "{TAPS}*" iifname . ip saddr != @taps drop'
     forward = (
         # Masqueraded, a container's own VXLAN packets would pass for this node's.
         vxlan and f"{vxlan} ip daddr @nodes drop",
         f"iifname != {_OURS} oifname != {_OURS} ct mark & {MARK} == 0 accept",
         "meta nfproto != ipv4 drop",
+        forged,
         "tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu",
         "ct state established, related goto allow",
         "ct state invalid drop",
         f'iifname "{BRIDGE}" ip saddr != @residents drop',
         f"ip saddr @internal ct original ip daddr != {whole} drop",
         f"{_PUBLISHED} goto allow",
-        f'iifname "{BRIDGE}" ip daddr != {whole} accept',  # Unmarked: the way out is the engine's affair.
+        # Unmarked, since a container's way out is the engine's affair. So is the way to its other bridges.
+        f'iifname "{BRIDGE}" oifname != {_OURS} accept',
+        f'iifname "{TAPS}*" oifname != {_OURS} oifname != "docker0" oifname != "br-*" goto allow',
         f"ip daddr {virtual} meta l4proto tcp reject with tcp reset",
         f"ip daddr {virtual} reject",
-        f"{from_node} ip daddr {subnet} goto allow",
+        f"{from_node} ip daddr @residents goto allow",
         f"iifname {_OURS} jump shared",
-        f"ct original ip daddr {virtual} drop",
+        f"ct original ip daddr {whole} drop",
         # What the engine publishes: `mode: host`, and the ports that `orlop ps` shows.
         f"ct status dnat {open_on and f'ct original ip daddr {open_on} '}goto allow",
         "drop",
@@ -115,29 +131,30 @@ def _add_filters(table: Ruleset, site: Site) -> None:
     incoming = (
         vxlan and f"{vxlan} meta nfproto != ipv4 drop",
         vxlan and f"{vxlan} ip saddr != @nodes drop",
+        forged,
         f"{_PUBLISHED} goto allow",
         f"{from_node} goto allow",
         f'iifname "{TUNNEL}" ct state != {{ established, related }} drop',
-        f'iifname "{BRIDGE}" ct original ip daddr {gateway} ct status dnat goto allow',
+        f"iifname {_OURS} ct original ip daddr {_gateways(site)} ct status dnat goto allow",
     )
     table.chains |= {
         "allow": Chain((f"meta mark set meta mark | {MARK} accept",)),
         "forward": Chain(tuple(filter(None, forward)), "type filter hook forward priority -10"),
         "input": Chain(tuple(filter(None, incoming)), "type filter hook input priority -10"),
         "calls": Chain(
-            (f"ip daddr {subnet} ct state new update @{CALLED} {{ ip daddr }}",),
+            (f"ct state new ip daddr @residents update @{CALLED} {{ ip daddr }}",),
             "type filter hook postrouting priority 80",
         ),
     }
 
 
 def _add_translation(table: Ruleset, site: Site, resolver: ResolverPorts) -> None:
-    settings, subnet, gateway = site.settings, IPv4Network(site.subnet), gateway_of(site.subnet)
-    whole = IPv4Network(settings.range)
+    settings, gateway, whole = site.settings, gateway_of(site.subnet), IPv4Network(site.settings.range)
     destinations = (
         # The resolver keeps off port 53, which the node's own may have on every address.
-        f"ip daddr {gateway} udp dport 53 dnat ip to {gateway}:{resolver.udp}",
-        f"ip daddr {gateway} tcp dport 53 dnat ip to {gateway}:{resolver.tcp}",
+        f"ip daddr {_gateways(site)} udp dport 53 dnat ip to {gateway}:{resolver.udp}",
+        f"ip daddr {_gateways(site)} tcp dport 53 dnat ip to {gateway}:{resolver.tcp}",
+        f"ip daddr {settings.guest_range[1]} meta l4proto icmp dnat ip to {gateway}",
         "ip daddr vmap @virtual",
         # Routing loopback addresses would take route_localnet, which opens them to the node's neighbours.
         "ip daddr 127.0.0.0/8 return",
@@ -148,10 +165,10 @@ def _add_translation(table: Ruleset, site: Site, resolver: ResolverPorts) -> Non
     )
     sources = (
         # A task on this node sees the client's own address. Any other must answer by way of this node.
-        f"{_PUBLISHED} ip daddr {subnet} ip saddr != {whole} accept",
+        f"{_PUBLISHED} ip daddr @residents ip saddr != {whole} accept",
         f"{_PUBLISHED} ip daddr {whole} snat ip to {gateway}",
         f"{_PUBLISHED} masquerade",
-        f"ip saddr {subnet} ip daddr != {whole} masquerade",
+        f"ip saddr @residents ip daddr != {whole} masquerade",
         f"ct status dnat ip saddr . ip daddr @selves snat ip to {gateway}",
     )
     # A task that its own service's address leads back to would otherwise take the packet for a forgery.
@@ -164,6 +181,11 @@ def _add_translation(table: Ruleset, site: Site, resolver: ResolverPorts) -> Non
         "sent": Chain(to_destinations, "type nat hook output priority -110"),
         "leaving": Chain(sources, "type nat hook postrouting priority 90"),
     }
+
+
+def _gateways(site: Site) -> str:
+    """The containers', and the guests', which is the same on every node."""
+    return f"{{ {gateway_of(site.subnet)}, {site.settings.guest_range[1]} }}"
 
 
 def _addresses(addresses: Iterable[str]) -> Set:

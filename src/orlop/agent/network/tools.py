@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import socket
 import subprocess
 from typing import Any
 
@@ -40,6 +41,21 @@ async def attempt(program: str, *arguments: object, input: str = "") -> str | No
         return await run(program, *arguments, input=input)
     except Unavailable:
         return None
+
+
+async def batch(program: str, lines: list[str]) -> None:
+    if lines:
+        await run(program, "-batch", "-", input="".join(f"{line}\n" for line in lines))
+
+
+async def try_each(program: str, lines: list[str]) -> None:
+    """For changes to what may have gone meanwhile."""
+    if lines:
+        await attempt(program, "-force", "-batch", "-", input="".join(f"{line}\n" for line in lines))
+
+
+def links() -> set[str]:
+    return {name for _, name in socket.if_nameindex()}
 
 
 async def ip_show(*arguments: object) -> list[dict[str, Any]]:

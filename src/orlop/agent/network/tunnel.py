@@ -51,11 +51,11 @@ class Tunnel:
         self._underlay = underlay
         self._key = key
         self._is_vxlan = site.settings.mode == "vxlan"
-        self._peers: dict[str, Peer | None] | None = None  # None where it is not known what the kernel has.
+        self._known: tuple[dict[str, Peer], dict[str, str]] | None = None  # What the kernel has, if known.
 
     async def open(self) -> None:
         """One that is as it should be is left alone, and so carries its traffic through a restart."""
-        settings, self._peers = self._settings, None
+        settings, self._known = self._settings, None
         purpose = f"{settings.mode} {settings.tunnel_port} {self._underlay.address} {self._subnet}"
         links = await tools.ip_show("link", "show", TUNNEL)
         if not links or links[0].get("ifalias") != purpose:
@@ -70,58 +70,61 @@ class Tunnel:
         """The kernel drops the routes when the tunnel, or the bridge with their source address, goes away."""
         return bool(await tools.ip_show("route", "show", self._settings.range, "dev", TUNNEL))
 
-    async def connect(self, peers: dict[str, Peer]) -> None:
-        whole = IPv4Network(self._settings.range)
-        if peers == self._peers:
+    async def connect(self, peers: dict[str, Peer], guests: dict[str, str]) -> None:
+        """`peers` are by subnet, and `guests` gives the subnet by way of which each is reached."""
+        if (peers, guests) == self._known:
             return
-        before, self._peers = self._peers, None
-        if before is None:
-            routes = await tools.ip_show("route", "show", "dev", TUNNEL)
-            before = {route["dst"]: None for route in routes if route["dst"] != str(whole)}
+        known, self._known = self._known, None
+        old_peers, old_guests = known or ({}, {})
+        whole = IPv4Network(self._settings.range)
         usable = {key: peer for key, peer in peers.items() if IPv4Network(key).subnet_of(whole)}
-        await self._forget([IPv4Network(key) for key in before.keys() - usable.keys()])
-        changed = {IPv4Network(key): peer for key, peer in usable.items() if peer != before.get(key)}
+        ways = {key: key for key in usable} | {key: way for key, way in guests.items() if way in usable}
+        routed = {*old_peers, *old_guests} if known else await _routes() - {str(whole)}
+        await self._forget(sorted(routed - ways.keys()))
+        changed = {key: peer for key, peer in usable.items() if peer != old_peers.get(key)}
         if self._is_vxlan:
-            entries = (
-                f"fdb replace {_mac(subnet)} dev {TUNNEL} dst {IPv4Address(peer.address)}"
-                for subnet, peer in changed.items()
-            )
-            await _batch("bridge", list(entries))
+            await self._introduce(changed)
         else:
-            await tools.run("wg", "syncconf", TUNNEL, "/dev/stdin", input=self._wireguard_file(usable))
-        await _batch("ip", [line for item in changed.items() for line in self._route(*item)])
-        self._peers = dict(peers)
+            await tools.run("wg", "syncconf", TUNNEL, "/dev/stdin", input=self._wireguard_file(usable, ways))
+        stale = {key: way for key, way in ways.items() if way in changed or old_guests.get(key, key) != way}
+        await tools.batch("ip", [self._route(key, way, usable[way]) for key, way in stale.items()])
+        self._known = (dict(peers), dict(guests))
 
-    def _route(self, subnet: IPv4Network, peer: Peer) -> list[str]:
+    async def _introduce(self, peers: dict[str, Peer]) -> None:
+        """A node's hardware address follows from its subnet, so nothing is learnt or flooded."""
+        entries, neighbours = [], []
+        for subnet, peer in peers.items():
+            hop = IPv4Network(subnet)[0]
+            entries.append(f"fdb replace {mac_of(hop)} dev {TUNNEL} dst {IPv4Address(peer.address)}")
+            neighbours.append(f"neigh replace {hop} lladdr {mac_of(hop)} dev {TUNNEL} nud permanent")
+        await tools.batch("bridge", entries)
+        await tools.batch("ip", neighbours)
+
+    def _route(self, destination: str, subnet: str, peer: Peer) -> str:
         mtu = inner_mtu(self._settings, self._underlay.mtu, peer.mtu)
-        route = f"route replace {subnet} dev {TUNNEL} src {self._gateway} mtu {mtu}"
-        if not self._is_vxlan:
-            return [route]
-        # The hardware address follows from the subnet, so nothing is learnt or flooded.
-        neighbour = f"neigh replace {subnet[0]} lladdr {_mac(subnet)} dev {TUNNEL} nud permanent"
-        return [neighbour, f"{route} via {subnet[0]} onlink"]
+        route = f"route replace {IPv4Network(destination)} dev {TUNNEL} src {self._gateway} mtu {mtu}"
+        return f"{route} via {IPv4Network(subnet)[0]} onlink" if self._is_vxlan else route
 
-    async def _forget(self, subnets: list[IPv4Network]) -> None:
-        commands = [("ip", [f"route delete {subnet} dev {TUNNEL}" for subnet in subnets])]
-        if self._is_vxlan:
-            commands.append(("ip", [f"neigh delete {subnet[0]} dev {TUNNEL}" for subnet in subnets]))
-            commands.append(("bridge", [f"fdb delete {_mac(subnet)} dev {TUNNEL}" for subnet in subnets]))
-        for program, lines in commands if subnets else ():
-            await tools.attempt(program, "-force", "-batch", "-", input="\n".join(lines) + "\n")
+    async def _forget(self, destinations: list[str]) -> None:
+        hops = [IPv4Network(key)[0] for key in destinations if "/" in key] if self._is_vxlan else []
+        lines = [f"route delete {IPv4Network(key)} dev {TUNNEL}" for key in destinations]
+        await tools.try_each("ip", lines + [f"neigh delete {hop} dev {TUNNEL}" for hop in hops])
+        await tools.try_each("bridge", [f"fdb delete {mac_of(hop)} dev {TUNNEL}" for hop in hops])
 
     async def _create_vxlan(self) -> None:
         local = ("local", self._underlay.address) if self._underlay.is_local else ()
         kind = ("type", "vxlan", "id", VXLAN_ID, "dstport", self._settings.tunnel_port, *local, "nolearning")
-        await tools.run("ip", "link", "add", TUNNEL, "address", _mac(IPv4Network(self._subnet)), *kind)
+        await tools.run("ip", "link", "add", TUNNEL, "address", mac_of(IPv4Network(self._subnet)[0]), *kind)
 
-    def _wireguard_file(self, peers: dict[str, Peer]) -> str:
+    def _wireguard_file(self, peers: dict[str, Peer], ways: dict[str, str]) -> str:
         port = self._settings.tunnel_port
         # A node may appear twice, if a store that was lost gave it another subnet.
         subnets: dict[str, list[str]] = {}
         addresses = {}
-        for subnet, peer in peers.items():
+        for destination, subnet in ways.items():
+            peer = peers[subnet]
             if peer.public_key and peer.public_key != self._key.public:
-                subnets.setdefault(peer.public_key, []).append(subnet)
+                subnets.setdefault(peer.public_key, []).append(str(IPv4Network(destination)))
                 addresses[peer.public_key] = IPv4Address(peer.address)
         keepalive = 0 if self._underlay.is_local else _KEEPALIVE_S
         sections = [f"[Interface]\nPrivateKey={self._key.private}\nListenPort={port}\n"] + [
@@ -158,10 +161,9 @@ async def _create_wireguard() -> None:
     raise Unavailable("wireguard-go does not answer")
 
 
-async def _batch(program: str, lines: list[str]) -> None:
-    if lines:
-        await tools.run(program, "-batch", "-", input="\n".join(lines) + "\n")
+async def _routes() -> set[str]:
+    return {route["dst"] for route in await tools.ip_show("route", "show", "dev", TUNNEL)}
 
 
-def _mac(subnet: IPv4Network) -> str:
-    return f"02:6f:{subnet[0].packed.hex(':')}"
+def mac_of(address: IPv4Address) -> str:
+    return f"02:6f:{address.packed.hex(':')}"

@@ -26,23 +26,20 @@ class Bridge:
         if not self._api.is_native:
             raise Unavailable("its engine is rootless, or is not on the agent's machine")
 
-    async def provide(self, link: str, subnet: str, mtu: int) -> None:
+    async def provide(self, link: str, subnet: str, mtu: int) -> bool:
+        """True if it had to be made."""
         found = await find_network(self._api, NODE_NETWORK)
         if found:
             subnets = [pool.get("Subnet") for pool in found["IPAM"]["Config"] or ()]
             if subnets == [subnet] and (found["Labels"] or {}).get(marks.OWNER) == self._owner:
-                return
+                return False
             await self._delete(found)
         await self._api.call("POST", "networks/create", self._body(link, subnet, mtu))
+        return True
 
     async def remove(self) -> None:
         if found := await find_network(self._api, NODE_NETWORK):
             await self._delete(found)
-
-    async def is_ours(self) -> bool:
-        """Also if there is none, and so nobody's."""
-        found = await find_network(self._api, NODE_NETWORK)
-        return not found or (found["Labels"] or {}).get(marks.OWNER) == self._owner
 
     async def has_others(self, launch: Launch) -> bool:
         """Whether the task is on networks of the engine's besides."""

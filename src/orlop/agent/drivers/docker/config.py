@@ -13,6 +13,7 @@ from orlop.agent.drivers.docker.images import Image, tagged
 from orlop.agent.drivers.docker.networks import Attachment, network_mode
 from orlop.agent.drivers.docker.peers import Peer, split_access
 from orlop.model.container import BlockIo, ContainerOptions
+from orlop.model.network import cluster_networks
 from orlop.model.spec import Mount, Port, TaskSpec
 
 _LEAST_MEMORY_BYTES = 6 * 2**20
@@ -91,7 +92,7 @@ def creation(owner: str, launch: Launch, parts: Parts, dialect: Dialect) -> Json
         ties=parts.ties,
         image_health=parts.image.health,
         image_volumes=tuple(mount.source for mount in parts.image_volumes),
-        warnings=tuple(_unhonoured(spec, dialect)),
+        warnings=(*_unhonoured(spec, dialect), *_local_only(launch)),
     )
     labels = {
         **spec.labels,
@@ -276,4 +277,15 @@ def _unhonoured(spec: TaskSpec, dialect: Dialect) -> list[str]:
         warnings.append("this engine is too old for `annotations`")
     if not dialect.has_several_networks and any(network.mac_address for network in spec.networks[1:]):
         warnings.append("this engine ignores `mac_address` on all networks but the first")
+    return warnings
+
+
+def _local_only(launch: Launch) -> list[str]:
+    """What the cluster's network leaves to the engine's."""
+    warnings = []
+    for network in cluster_networks(launch.spec) if launch.address else ():
+        if network.subnets or network.ipv6 or network.ipv4_address:
+            warnings.append(f"IPv6 and the fixed addresses of {network.name} reach only this node's tasks")
+        elif network.driver_options:
+            warnings.append(f"the cluster's network ignores the `driver_opts` of {network.name}")
     return warnings

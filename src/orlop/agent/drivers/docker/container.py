@@ -30,6 +30,7 @@ class Container:
         self._state: Json = details["State"]
         self._labels: dict[str, str] = details["Config"]["Labels"]
         self.id: str = details["Id"]
+        self.pid = int(self._state.get("Pid") or 0)
         self.tty = bool(details["Config"].get("Tty"))
         self.stop_signal = str(details["Config"].get("StopSignal") or "SIGTERM")
         self.record = msgspec.json.decode(self._labels.get(marks.RECORD, "{}"), type=Record)

@@ -137,6 +137,14 @@ class DockerDriver:
         await self._open.networks.prune()
         await self._open.images.prune(images_in_use)
 
+    async def pid(self, task_id: str) -> int:
+        """Of its first process, or 0 if it is not running."""
+        return (await self._existing(task_id)).pid
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
+
     @property
     def bridge(self) -> Bridge:
         return Bridge(self._open.api, self._open.networks, self._site.owner)

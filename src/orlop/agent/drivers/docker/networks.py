@@ -18,10 +18,13 @@ from orlop.agent.drivers.docker import marks
 from orlop.agent.drivers.docker.api import Api, Json, Refused, route
 from orlop.agent.drivers.docker.concurrency import InTurn, Shared
 from orlop.agent.drivers.docker.failures import could_not
-from orlop.model.errors import CouldNotStart
+from orlop.model.errors import CouldNotStart, Unavailable
+from orlop.model.network import is_cluster_wide
 from orlop.model.spec import Network, TaskSpec
 
-NODE_NETWORK = "orlop"  # It holds the node's subnet of the cluster's network.
+# It holds the node's subnet of the cluster's network. Of a container's networks, the one whose name sorts
+# first has the default route, and that is the way to the other nodes.
+NODE_NETWORK = "00-orlop"
 
 _BUILT_IN = ("host", "none", "bridge")
 _LOST_RACE = re.compile(r"already exists|already used|same bridge name|overlaps", re.IGNORECASE)
@@ -47,9 +50,12 @@ class Networks:
         await self._turns.close()
 
     async def check(self, launch: Launch) -> None:
-        for network in _wanted(launch.spec):
-            if network.external:
-                await self._external(launch.cluster_id, network)
+        external = [network for network in _wanted(launch.spec) if network.external]
+        if external and await self._node_network():
+            # There, an external network is made by naming it.
+            external = [network for network in external if not is_cluster_wide(network)]
+        for network in external:
+            await self._external(launch.cluster_id, network)
 
     @contextmanager
     def holding(self, launch: Launch) -> Iterator[None]:
@@ -62,15 +68,20 @@ class Networks:
             self._held -= names
 
     async def provide(self, launch: Launch) -> list[Attachment]:
-        attachments = []
-        for network in _wanted(launch.spec):
+        attachments = [await self._on_node_network(launch)] if launch.address else []
+        for network in await self.beside_bridge(launch) if launch.address else _wanted(launch.spec):
             find = self._external if network.external else self._own
             name, network_id = await find(launch.cluster_id, network)
             attachments.append(Attachment(name, network_id, _settings(launch, network)))
         return attachments
 
     async def beside_bridge(self, launch: Launch) -> list[Network]:
-        return []
+        """The engine's networks that a task needs even though it is on the cluster's."""
+        return [
+            network
+            for network in _wanted(launch.spec)
+            if _needs_engine(network) or (network.external and await find_network(self._api, network.name))
+        ]
 
     async def connect(self, container_id: str, attachment: Attachment) -> None:
         body = {"Container": container_id, "EndpointConfig": attachment.settings}
@@ -84,6 +95,17 @@ class Networks:
     async def prune(self) -> None:
         made = await self._api.call("GET", "networks", filters={"label": [f"{marks.OWNER}={self._owner}"]})
         await self.release(network["Name"] for network in made or ())
+
+    async def _node_network(self) -> Json | None:
+        found = await find_network(self._api, NODE_NETWORK)
+        return found if found and (found["Labels"] or {}).get(marks.OWNER) == self._owner else None
+
+    async def _on_node_network(self, launch: Launch) -> Attachment:
+        found = await self._node_network()
+        if found is None:
+            raise Unavailable(f"the engine's network {NODE_NETWORK} has been removed")
+        settings = {"IPAMConfig": {"IPv4Address": launch.address}, "GwPriority": 1}
+        return Attachment(NODE_NETWORK, f"{found['Id']} {launch.address}", settings)
 
     async def _external(self, cluster_id: str, network: Network) -> tuple[str, str]:
         # Another app of the cluster may have made it, under the name that we give to such a network.
@@ -168,6 +190,12 @@ def network_mode(spec: TaskSpec) -> str:
 
 def _wanted(spec: TaskSpec) -> tuple[Network, ...]:
     return () if network_mode(spec) else spec.networks
+
+
+def _needs_engine(network: Network) -> bool:
+    """The cluster's network has one address for a task, in IPv4, and chooses it itself."""
+    is_exacting = network.subnets or network.ipv6 or network.ipv4_address or network.mac_address
+    return bool(is_exacting) or not is_cluster_wide(network)
 
 
 def _settings(launch: Launch, network: Network) -> Json:
