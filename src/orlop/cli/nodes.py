@@ -10,7 +10,7 @@ from orlop.cli.options import SECONDS, pairs, timeout_option
 from orlop.cli.output import json_option, say, show, show_json, show_table
 from orlop.client import Client, Conflict, Invalid, TimedOut
 from orlop.model.units import format_amount, plural
-from orlop.model.views import DrainView, NodeView, TaskView
+from orlop.model.views import DrainView, NodeNetwork, NodeView, TaskView
 
 
 @click.group()
@@ -35,6 +35,7 @@ def ls(as_json: bool) -> None:
             n.pool,
             n.role,
             n.address,
+            _network(n.network),
             n.tasks,
             *(_use(n, resource) for resource in ("cpu", "memory", "gpu")),
             ",".join(n.drivers),
@@ -50,6 +51,7 @@ def ls(as_json: bool) -> None:
             "POOL",
             "ROLE",
             "ADDRESS",
+            "NETWORK",
             "TASKS",
             "CPU",
             "MEMORY",
@@ -60,11 +62,19 @@ def ls(as_json: bool) -> None:
         ),
         rows,
     )
+    for found in (found for found in nodes if found.network.state == "off"):
+        say(f"warning: {found.name} is off the cluster's network: {found.network.problem}")
     for found in (found for found in nodes if found.strangers):
         say(
             f"warning: {found.name} runs {plural(len(found.strangers), 'task')} unknown to this store; "
             f"`orlop why {found.name}` lists them, and `orlop node prune {found.name}` removes them"
         )
+
+
+def _network(network: NodeNetwork) -> str:
+    if network.state == "joined":
+        return f"{network.mode}, {'encrypted' if network.encrypted else 'not encrypted'}"
+    return "" if network.state == "unused" else network.state
 
 
 def _use(found: NodeView, name: str) -> str:

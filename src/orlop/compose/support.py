@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from orlop.compose.problems import Place, Report, quote, suggest
 from orlop.compose.tree import Map
-from orlop.model import templates
+from orlop.model import templates, traefik
+from orlop.model.errors import Invalid
+from orlop.model.spec import ServiceSpec
 
 _WINDOWS = "Only Windows containers have it."
 _NO_EFFECT = "It only describes the port."
@@ -72,6 +74,14 @@ def warn_about_service(service: Map, report: Report) -> None:
     environment = service.map("environment")
     for name, value in environment.items():
         _warn_about_templates(value or "", environment.at(name), report)
+
+
+def warn_about_routes(service: Map, spec: ServiceSpec, report: Report) -> None:
+    try:
+        traefik.routes_of(spec)
+    except Invalid as error:
+        owner = service if service.get("labels") else service.map("deploy")
+        report.warn(owner.at("labels"), f"Traefik will not be told of this service: {error.message}")
 
 
 def warn_about_process(service: Map, report: Report) -> None:

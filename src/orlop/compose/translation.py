@@ -52,6 +52,8 @@ def translate(project: Project, *, local: bool) -> Translation:
         for name in sorted(services)
     }
     _check_health_is_known(services, specs, report)
+    for name, spec in specs.items():
+        support.warn_about_routes(services[name], spec, report)
     builds = {
         name: build_of(services[name], project.model, report)
         for name, spec in specs.items()

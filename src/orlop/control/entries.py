@@ -13,12 +13,11 @@ from orlop.model.network import (
     Site,
     cluster_networks,
     gateway_of,
+    targets,
 )
 from orlop.model.records import Intent, Node, Service, Task
 from orlop.model.spec import Port, TaskSpec
 from orlop.model.status import TaskState
-
-_MOST_TARGETS = 32
 
 
 def site(state: State, name: str) -> Site:
@@ -46,7 +45,7 @@ def listing(state: State, service: Service) -> Listing | None:
         network.name: tuple(dict.fromkeys(name.lower() for name in (*own, *network.aliases) if name))
         for network in networks
     }
-    return Listing(state.addresses.of(service.id), names, _targets(task) if networks else (), published)
+    return Listing(state.addresses.of(service.id), names, targets(task) if networks else (), published)
 
 
 def member(state: State, task: Task) -> Member | None:
@@ -89,12 +88,3 @@ def _backends(state: State, task: Task, spec: TaskSpec, address: str) -> tuple[B
 
 def _published(port: Port) -> Published:
     return Published("" if port.host_ip == "0.0.0.0" else port.host_ip, port.published, port.protocol)
-
-
-def _targets(spec: TaskSpec) -> tuple[tuple[int, str], ...]:
-    targets: list[tuple[int, str]] = [(port.target, port.protocol) for port in spec.ports]
-    for entry in spec.container.expose:
-        number, _, protocol = entry.partition("/")
-        if number.isdecimal() and int(number) < 65536:
-            targets.append((int(number), protocol or "tcp"))
-    return tuple(dict.fromkeys(targets))[:_MOST_TARGETS]

@@ -224,6 +224,10 @@ class State:
         if (old_node or new_node or old_hold or new_hold) and self.occupancy.follow(key, after):
             self.agenda.room_changed = True
         self.agenda.dirty[task.service] = None
+        if after is None:
+            self.addresses.task_went(key)
+        elif before is None and self.spec(after).task.driver == "vm":
+            self.addresses.guest_came(after)
         # Global tasks are the last to leave a draining node, so they wait on all the others there.
         if old_node and self.global_services and self._is_draining(old_node):
             self.agenda.dirty.update(self.global_services)
@@ -289,7 +293,7 @@ class State:
             self.agenda.dirty[task.service] = None
 
     def _network_changed(self, key: str, before: ClusterNetwork | None, after: ClusterNetwork | None) -> None:
-        self.addresses.unsettled.update(dict.fromkeys(self.services))
+        self.addresses.unsettled.update(dict.fromkeys([*self.services, *self.addresses.slots]))
         self._follow_outlook()
 
     def _lease_changed(self, key: str, before: Lease | None, after: Lease | None) -> None:

@@ -13,6 +13,7 @@ NetworkMode = Literal["vxlan", "wireguard", "none"]
 SITE = "site"  # The key of a node's own entry.
 
 _PORTS = {"vxlan": 4789, "wireguard": 51820, "none": 0}
+_MOST_TARGETS = 32
 _RESERVED_BITS = 5  # The last 32nd of the range is no node's.
 
 
@@ -132,6 +133,20 @@ def cluster_networks(spec: TaskSpec) -> tuple[Network, ...]:
     if spec.driver == "process" or spec.network_mode:
         return ()
     return tuple(filter(is_cluster_wide, spec.networks))
+
+
+def targets(spec: TaskSpec) -> tuple[tuple[int, str], ...]:
+    """The ports, each with its protocol, that a task is said to serve."""
+    found: list[tuple[int, str]] = [(port.target, port.protocol) for port in spec.ports]
+    for entry in spec.container.expose:
+        number, _, protocol = entry.partition("/")
+        if number.isdecimal() and len(number) < 6 and int(number) < 65536:
+            found.append((int(number), protocol or "tcp"))
+    return tuple(dict.fromkeys(found))[:_MOST_TARGETS]
+
+
+def first_port(spec: TaskSpec, protocol: str) -> int:
+    return next((port for port, its in targets(spec) if its == protocol), 0)
 
 
 def gateway_of(subnet: str) -> str:

@@ -129,7 +129,7 @@ class NetworkView(View, frozen=True):
     allow_public: bool
     publish_on: list[str]
     subnets: dict[str, str]  # By node.
-    addresses: dict[str, str]  # By APP/SERVICE.
+    addresses: dict[str, str]  # By APP/SERVICE, and for guests by APP/SERVICE/SLOT.
 
 
 class Check(View, frozen=True):
@@ -139,6 +139,11 @@ class Check(View, frozen=True):
     verdict: Literal["ok", "warning", "fault"]
     message: str
     remedy: str = ""
+
+
+class Diagnosis(View, frozen=True):
+    node: str  # Empty for what concerns the cluster as a whole.
+    checks: list[Check]
 
 
 class NodeView(View, frozen=True):
@@ -315,7 +320,6 @@ class NetworkChange(Body, frozen=True):
 
 class DiscoveryTokenRequest(Body, frozen=True):
     ttl_s: float = 0
-    revoke_others: bool = False
 
 
 class JoinTokenRequest(Body, frozen=True):

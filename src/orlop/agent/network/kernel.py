@@ -11,7 +11,7 @@ from orlop.agent.network import firewall, guard, plugs, rules, tools, tunnel
 from orlop.agent.network.guests import Guests
 from orlop.agent.network.naming import Naming
 from orlop.agent.network.picture import View
-from orlop.agent.network.rules import BRIDGE, LINKS
+from orlop.agent.network.rules import ANCHOR, BRIDGE, LINKS
 from orlop.agent.network.tunnel import Key, Tunnel, Underlay
 from orlop.model.errors import OrlopError, Unavailable
 from orlop.model.network import Published, Site
@@ -90,6 +90,9 @@ class Kernel:
         held = {f"{each['local']}/{each['prefixlen']}" for link in links for each in link["addr_info"]}
         lines = [f"address delete {other} dev {BRIDGE}" for other in held - {own}]
         lines += [f"address add {own} brd + dev {BRIDGE}"] * (own not in held)
+        # Podman deletes a bridge that has no port left, and the routes would go with it.
+        lines += [f"tuntap add dev {ANCHOR} mode tap"] * (ANCHOR not in tools.links())
+        lines.append(f"link set {ANCHOR} mtu {self._mtu} master {BRIDGE}")
         # Left to itself, a bridge changes its hardware address as containers come and go.
         await tools.batch("ip", [*lines, f"link set {BRIDGE} address {tunnel.mac_of(subnet[1])} up"])
 
@@ -129,4 +132,4 @@ async def _filter_bridge() -> None:
         "ip", "link", "set", BRIDGE, "type", "bridge", "nf_call_iptables", 1, "nf_call_ip6tables", 1
     )
     if _FORWARDING.read_text().strip() != "1":
-        raise Unavailable("it does not forward packets", "Run `sysctl -w net.ipv4.ip_forward=1`.")
+        _FORWARDING.write_text("1")  # As Docker does when it starts, and Podman for its first container.

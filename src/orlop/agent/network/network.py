@@ -18,7 +18,7 @@ import structlog
 from orlop.agent.config import Config
 from orlop.agent.drivers.base import Driver, Launch
 from orlop.agent.drivers.docker import DockerDriver
-from orlop.agent.network import firewall, joining, kernel, tools
+from orlop.agent.network import checks, firewall, joining, kernel, tools
 from orlop.agent.network.kernel import Kernel
 from orlop.agent.network.naming import Naming
 from orlop.agent.network.picture import View, address_in, find_residents, find_serving, free_address
@@ -26,6 +26,7 @@ from orlop.agent.network.saving import PictureFile
 from orlop.agent.network.tunnel import Key, Underlay
 from orlop.agent.publishing import Publisher
 from orlop.agent.supervisor import Supervisor
+from orlop.model import traefik
 from orlop.model.errors import Conflict, OrlopError, Unavailable
 from orlop.model.network import Member, NetworkFacts, Site, cluster_networks, gateway_of
 from orlop.model.spec import ServiceSpec
@@ -123,7 +124,17 @@ class Network:
             await self.settle()
 
     async def examine(self) -> Examination:
-        return Examination([], time.time(), 0)
+        began_at, began = time.time(), time.monotonic()
+        site, view, found = self._picture.site, self.view, []
+        # One that does without the network is not faulted for what that would take.
+        if site and self._takes_part and (view.site or site.required):
+            found += await checks.check_kernel(site.settings)
+        if view.site and self._underlay:
+            found += await checks.check_routes(view.site.settings)
+            found += await checks.check_firewall(view.site.settings, {p.address for p in view.peers.values()})
+            found += await checks.check_guard()
+            found += await checks.check_reach(view, self._underlay)
+        return Examination(found, began_at, time.monotonic() - began)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -140,8 +151,7 @@ class Network:
 
     def close(self) -> None:
         self._file.save_last(self._picture)
-        if self._claim:
-            self._claim.close()
+        self._release_machine()
 
     async def settle(self, *, verify: bool = False) -> None:
         """With `verify`, it also looks for what others have changed on the machine."""
@@ -179,7 +189,7 @@ class Network:
         """Returns once a task that is to stop can expect no more new connections."""
         task, resident = self._supervisor.tasks[task_id], self.view.residents.get(task_id)
         is_published = any(port.balanced for port in spec.task.ports)
-        is_routed = (spec.task.labels | spec.labels).get("traefik.enable", "").lower() == "true"
+        is_routed = bool(traefik.labels_of(spec))
         is_named = resident and not spec.mode.is_job
         if not (
             task.run_id and (task.status.endpoints or resident) and (is_published or is_routed or is_named)
@@ -251,6 +261,9 @@ class Network:
 
     async def _follow_site(self) -> None:
         held, wanted = self._picture.held, self._picture.site
+        if wanted and wanted.settings.mode == "none" and not held:
+            self._release_machine()
+            return
         if self._kernel is None:
             await self._qualify()
             if held:
@@ -301,6 +314,11 @@ class Network:
         await kernel.dismantle(self._engine, self._directory)
         self._kernel, self._picture.held, self._fault = None, None, ""
         await self._file.save(self._picture)
+
+    def _release_machine(self) -> None:
+        if self._claim:
+            self._claim.close()
+        self._claim = None
 
     def _kernel_for(self, site: Site) -> Kernel:
         assert self._underlay and self._key

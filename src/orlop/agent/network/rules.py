@@ -20,6 +20,7 @@ TABLE = "inet orlop"
 LINKS = "orlop"  # All our links' names begin so.
 BRIDGE = "orlop0"
 TUNNEL = "orlop1"
+ANCHOR = "orlop2"
 TAPS = "orlop-"
 VXLAN_ID = 7400
 MARK = 0x1000  # On a packet that is allowed, and on a connection that came by a published port.
@@ -170,6 +171,8 @@ def _add_translation(table: Ruleset, site: Site, resolver: ResolverPorts) -> Non
         f"{_PUBLISHED} masquerade",
         f"ip saddr @residents ip daddr != {whole} masquerade",
         f"ct status dnat ip saddr . ip daddr @selves snat ip to {gateway}",
+        # This changes nothing, but it comes first, and so keeps Podman from masquerading.
+        f'oifname {_OURS} oifname != "{BRIDGE}" ip saddr @residents snat ip to ip saddr',
     )
     # A task that its own service's address leads back to would otherwise take the packet for a forgery.
     selves = {f"{address} . {address}": "" for address in table.sets["residents"].elements}

@@ -14,6 +14,14 @@ from orlop.model.network import gateway_of
 _OPTION = "com.docker.network."
 
 
+def check_engine(api: Api) -> None:
+    if not api.is_native:
+        raise Unavailable(
+            "its engine is rootless, or is not on the agent's machine",
+            "Use one that runs there as root.",
+        )
+
+
 class Bridge:
     def __init__(self, api: Api, networks: Networks, owner: str) -> None:
         self._api = api
@@ -21,10 +29,7 @@ class Bridge:
         self._owner = owner
 
     def check(self) -> None:
-        if self._api.podman:
-            raise Unavailable("its engine is Podman", "The network needs Docker.")
-        if not self._api.is_native:
-            raise Unavailable("its engine is rootless, or is not on the agent's machine")
+        check_engine(self._api)
 
     async def provide(self, link: str, subnet: str, mtu: int) -> bool:
         """True if it had to be made."""
@@ -58,13 +63,12 @@ class Bridge:
         await self._api.delete(route("networks", found["Id"]))
 
     def _body(self, link: str, subnet: str, mtu: int) -> Json:
-        options = {
-            "bridge.name": link,
-            "driver.mtu": str(mtu),
-            "bridge.enable_icc": "false",  # What the agent's rules do not allow, the engine's then drop.
-            "bridge.enable_ip_masquerade": "false",  # It would also hide addresses from other nodes.
-        }
-        if self._api.version >= (1, 48):  # Docker 28 otherwise drops what other nodes route to a container.
+        options = {"bridge.name": link, "driver.mtu": str(mtu)}
+        if not self._api.podman:
+            options["bridge.enable_icc"] = "false"  # What the agent's rules do not allow, the engine's drop.
+            options["bridge.enable_ip_masquerade"] = "false"  # The agent's rules do that.
+        if not self._api.podman and self._api.version >= (1, 48):
+            # Docker 28 otherwise drops what other nodes route to a container.
             options["bridge.gateway_mode_ipv4"] = "nat-unprotected"
         return {
             "Name": NODE_NETWORK,
