@@ -9,7 +9,7 @@ from orlop.model.hooks import HookEvent, HookSpec, HookTask
 from orlop.model.network import NetworkSettings
 from orlop.model.node import NodeFacts, Stranger
 from orlop.model.spec import ServiceSpec
-from orlop.model.status import FINISHED, Desired, TaskStatus
+from orlop.model.status import FINISHED, Desired, Freeze, TaskState, TaskStatus
 
 DEFAULT_POOL = "default"
 NETWORK_ID = "network"
@@ -78,6 +78,8 @@ class Progress(Value, frozen=True):
     leaving: int = 0  # Tasks, on nodes that are not lost.
     blocked: str = ""  # What it waits for, other than room.
     trouble: str = ""  # The latest word from a task that is not well.
+    paused: int = 0  # Among those that are running and ready.
+    suspended: int = 0
 
 
 class Service(Record, frozen=True):
@@ -101,6 +103,14 @@ class Service(Record, frozen=True):
     framework_task: str = ""  # Set if a Mesos framework launched it. Its one task is then never replaced.
 
 
+class Setback(Value, frozen=True):
+    """A pause, suspend or resume that failed, and left the task as it was."""
+
+    message: str
+    time: float
+    node: str = ""  # That could not resume it.
+
+
 class Task(Record, frozen=True):
     service: str
     revision: str
@@ -120,10 +130,17 @@ class Task(Record, frozen=True):
     reason: str = ""  # Why it is on its node.
     cause: str = ""  # Why it is leaving.
     resumes: str = ""  # The task whose saved guest it carries on.
+    freeze: Freeze = Freeze()
+    setback: Setback | None = None
 
     @property
     def finished(self) -> bool:
         return self.status.state in FINISHED
+
+    @property
+    def is_saved(self) -> bool:
+        """It is a suspended guest, whose memory is still wanted."""
+        return self.status.state is TaskState.SUSPENDED and not self.leaving
 
     @property
     def leaving(self) -> bool:
