@@ -56,6 +56,7 @@ _SECTIONS = {
         "context": ("contexts", "List the clusters that you have logged in to, and choose one"),
         "user": ("users", "List and manage users"),
         "token": ("users", "List, make and revoke tokens"),
+        "mesos": ("mesos", "List and manage Mesos frameworks"),
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}

@@ -17,11 +17,11 @@ from orlop.cli.output import say
 from orlop.cli.servers import list_servers, remove_server, store_option
 from orlop.client import Invalid, OrlopError, home
 from orlop.model.servers import DEFAULT_SESSION_TIMEOUT_S
-from orlop.model.validation import DRIVERS
+from orlop.model.validation import DRIVERS, check_name
 from orlop.pki.trust import DEFAULT_PORT
 
 if TYPE_CHECKING:
-    from orlop.server.config import Config
+    from orlop.server.config import Config, MesosConfig
     from orlop.server.site import Site
 
 _FOLDER = click.Path(path_type=Path, file_okay=False)
@@ -54,6 +54,13 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
     "--join", default="", metavar="TOKEN", help="An admin's token, for a further server's first start."
 )
 @click.option("--join-file", type=click.Path(path_type=Path), help="A file that holds that token.")
+@click.option("--mesos-listen", default="", metavar="HOST[:PORT]", help="Answer Mesos frameworks here.")
+@click.option("--mesos-pool", default="", metavar="POOL", help="The pool to offer them.  [default: default]")
+@click.option("--mesos-offer-timeout", type=SECONDS, help="How long an offer stands.  [default: 60]")
+@click.option("--mesos-plain-http", is_flag=True, help="Answer them without TLS, off loopback too.")
+@click.option(
+    "--mesos-zookeeper", default="", metavar="zk://HOSTS/PATH", help="Where they look for the leading master."
+)
 @click.option("--local", is_flag=True, hidden=True)
 def server(**flags: Any) -> None:
     """Run a server, which keeps the cluster's state and decides where tasks go.
@@ -92,7 +99,36 @@ def _server_config(flags: dict[str, Any]) -> "Config":
         session_timeout_s=flags["session_timeout"],
         join=flags["join"],
         join_file=flags["join_file"],
+        mesos=_mesos_config(flags),
     )
+
+
+def _mesos_config(flags: dict[str, Any]) -> "MesosConfig | None":
+    from orlop.server.config import MesosConfig
+
+    names = {
+        "pool": "pool",
+        "offer_timeout": "offer_timeout_s",
+        "plain_http": "plain_http",
+        "zookeeper": "zookeeper",
+    }
+    given = {field: flags[f"mesos_{flag}"] for flag, field in names.items() if flags[f"mesos_{flag}"]}
+    if flags["mesos_offer_timeout"] is not None and flags["mesos_offer_timeout"] < 1:
+        raise Invalid("--mesos-offer-timeout must be 1 s or more")
+    if not flags["mesos_listen"]:
+        if given:
+            raise Invalid("the other --mesos flags need --mesos-listen")
+        return None
+    config = MesosConfig(flags["mesos_listen"], **given)
+    check_name("a pool", config.pool)
+    if config.zookeeper:
+        from orlop.mesos.detector import open_zookeeper
+
+        try:
+            open_zookeeper(config.zookeeper)
+        except ValueError as error:
+            raise Invalid(f"--mesos-zookeeper is wrong: {error}") from None
+    return config
 
 
 def _announce(site: "Site") -> None:

@@ -12,6 +12,7 @@ from orlop.client.session import Session
 from orlop.client.transport import Transport, path_of
 from orlop.model import views
 from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, TimedOut, Unavailable
+from orlop.model.frameworks import FrameworkTokenRequest, FrameworkView
 from orlop.model.hooks import HookSpec, HookView
 from orlop.model.servers import ServerView
 from orlop.model.snapshot import Snapshot
@@ -260,6 +261,17 @@ class Client:
 
     def revoke_token(self, token_id: str) -> None:
         self._do("DELETE", path_of("tokens", token_id))
+
+    def frameworks(self) -> list[FrameworkView]:
+        return self._http.get(path_of("frameworks"), list[FrameworkView])
+
+    def remove_framework(self, framework_id: str) -> None:
+        self._do("DELETE", path_of("frameworks", framework_id))
+
+    def framework_token(self, user: str, *, ttl_s: float = 0) -> str:
+        """With it, Mesos frameworks run tasks as the user. A `ttl_s` of 0 is for ever."""
+        body = FrameworkTokenRequest(user, ttl_s)
+        return self._http.write("POST", path_of("framework-tokens"), views.NewToken, body).token
 
     def hooks(self) -> list[HookView]:
         return self._http.get(path_of("hooks"), list[HookView])

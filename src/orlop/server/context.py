@@ -5,6 +5,7 @@ from orlop.server.agents import Agents
 from orlop.server.channels import Channel, Channels
 from orlop.server.config import Config
 from orlop.server.copies import Copies
+from orlop.server.door import Door
 from orlop.server.peers import Peers
 from orlop.server.watch import Watch
 from orlop.server.writer import Writer
@@ -27,6 +28,7 @@ class Context:
     local: bool
     fingerprint: str = ""
     address: str = ""
+    mesos_door: Door | None = None
     sessions: dict[str, tuple[str, Channel]] = field(
         default_factory=dict
     )  # Open execs, with their tokens' ids.

@@ -20,9 +20,9 @@ _TLS_RECORD_BYTES = 17 * 1024
 class Door:
     """Bound before anything is written, and listening only once requests can be answered."""
 
-    def __init__(self, listen: str, advertise: str) -> None:
+    def __init__(self, listen: str, advertise: str, flag: str = "--listen") -> None:
         host, port = split_address(listen)
-        self._socket = _bind(host, port)
+        self._socket = _bind(host, port, flag)
         self._runners: list[web.AppRunner] = []
         self._listener: asyncio.Server | None = None
         self.tls: ssl.SSLContext | None = None
@@ -75,7 +75,7 @@ class _HangUp(asyncio.Protocol):
         transport.close()
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, flag: str) -> socket.socket:
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind)
@@ -89,7 +89,7 @@ def _bind(host: str, port: int) -> socket.socket:
         problem = Conflict if error.errno == errno.EADDRINUSE else Invalid
         raise problem(
             f"cannot listen on {join_address(host, port)}: {error.strerror}",
-            "Choose another address with --listen.",
+            f"Choose another address with {flag}.",
         ) from error
     return listener
 

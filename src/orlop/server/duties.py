@@ -11,7 +11,8 @@ from typing import Any
 
 from orlop.server.context import Context
 from orlop.server.hooks import call_hooks
+from orlop.server.mesos.endpoint import serve_frameworks
 
 Duty = Callable[[Context], Coroutine[Any, Any, None]]
 
-DUTIES: list[Duty] = [call_hooks]
+DUTIES: list[Duty] = [serve_frameworks, call_hooks]

@@ -15,6 +15,7 @@ from orlop.server import certificates, joining
 from orlop.server.config import Config
 from orlop.server.context import Context
 from orlop.server.door import Door
+from orlop.server.mesos.door import listening
 from orlop.server.peers import Peers
 from orlop.server.site import Site
 from orlop.server.succession import Succession
@@ -84,6 +85,8 @@ async def _prepared(config: Config, open_store: Callable[[str], S]) -> AsyncIter
             certificates.secure(door, authority)
             group = await stack.enter_async_context(asyncio.TaskGroup())
             stack.callback(group.create_task(certificates.keep_renewing(door, authority)).cancel)
+        if config.mesos:
+            await stack.enter_async_context(listening(site, config.mesos))
         yield site, store
 
 

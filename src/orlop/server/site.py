@@ -20,3 +20,4 @@ class Site:
     fingerprint: str
     store_thread: Executor  # Every call to the store is made here.
     has_led: bool = False
+    mesos_door: Door | None = None

@@ -76,6 +76,7 @@ def _assemble(site: Site, writer: Writer) -> Context:
         site.config.local,
         site.fingerprint,
         site.door.address,
+        site.mesos_door,
     )
 
 

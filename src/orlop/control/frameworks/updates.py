@@ -50,6 +50,7 @@ def kill(state: State, record: FrameworkTask) -> None:
     service = state.services.get(record.service)
     if (
         service
+        and service.framework_task == record.id
         and service.intent is Intent.RUNNING
         and not all(task.finished for task in state.tasks_of[service.id])
     ):

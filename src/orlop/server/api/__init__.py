@@ -4,6 +4,7 @@ from orlop.server.api import (
     agents,
     apps,
     cluster,
+    frameworks,
     hooks,
     logs,
     nodes,
@@ -16,6 +17,19 @@ from orlop.server.api import (
 
 ROUTES = [
     route
-    for module in (cluster, apps, hooks, logs, sessions, nodes, storage, snapshot, users, servers, agents)
+    for module in (
+        cluster,
+        apps,
+        hooks,
+        logs,
+        sessions,
+        nodes,
+        storage,
+        snapshot,
+        users,
+        servers,
+        frameworks,
+        agents,
+    )
     for route in module.routes
 ]

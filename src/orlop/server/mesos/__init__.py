@@ -1,0 +1,1 @@
+"""The endpoint at which a server answers Mesos frameworks as their master."""
