@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from orlop.control import quotas
+from orlop.control import quotas, sign_ins
 from orlop.control.entitlement import check_service, owner_of
 from orlop.control.nodes import find_pool
 from orlop.control.state import State
@@ -81,7 +81,7 @@ def user_view(state: State, user: User) -> UserView:
 
 def token_views(state: State, user: User) -> list[TokenView]:
     return [
-        TokenView(t.id[:_SHOWN_ID_LENGTH], t.role, t.name, t.note, t.created_at, t.expires_at)
+        TokenView(shown_id(t), t.role, t.name, t.note, t.created_at, t.expires_at)
         for t in sorted(_seen_by(state, user), key=lambda token: (token.name, token.created_at))
     ]
 
@@ -93,13 +93,18 @@ def add_token(state: State, token: Token) -> None:
     state.record("token", f"{_name(token)} was made")
 
 
-def revoke(state: State, user: User, shown_id: str) -> None:
+def shown_id(token: Token) -> str:
+    return token.id[:_SHOWN_ID_LENGTH]
+
+
+def revoke(state: State, user: User, wanted: str) -> None:
     for token in _seen_by(state, user):
-        if token.id[:_SHOWN_ID_LENGTH] == shown_id:
-            state.delete(token)
+        if shown_id(token) == wanted:
+            for ended in (token, *sign_ins.children(state, token)):
+                state.delete(ended)
             state.record("token", f"{_name(token)} was revoked")
             return
-    raise NotFound(f"there is no token with the id {shown_id[:_SHOWN_ID_LENGTH]}", "See `orlop token ls`.")
+    raise NotFound(f"there is no token with the id {wanted[:_SHOWN_ID_LENGTH]}", "See `orlop token ls`.")
 
 
 def _issued(state: State) -> list[Token]:
@@ -113,7 +118,7 @@ def _seen_by(state: State, user: User) -> list[Token]:
 
 def _name(token: Token) -> str:
     holder = f" for {token.name}" if token.role == "user" else ""
-    return f"the {token.role} token {token.id[:_SHOWN_ID_LENGTH]}{holder}"
+    return f"the {token.role} token {shown_id(token)}{holder}"
 
 
 def _describe(user: User) -> str:

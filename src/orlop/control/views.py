@@ -1,6 +1,7 @@
 """The state as users see it."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 import msgspec
 from msgspec import UNSET
@@ -52,17 +53,25 @@ def task_view(state: State, task: Task) -> views.TaskView:
     )
 
 
-def task_views(state: State, services: Iterable[Service], *, past: bool = False) -> list[views.TaskView]:
+def task_views(
+    state: State, services: Iterable[Service], *, past: bool = False, node: str = "", limit: int | None = None
+) -> list[views.TaskView]:
     """Those that are past are the tasks of earlier runs, and those replaced when their node was lost."""
+    runs = {service.id: service.run for service in services}
     tasks = [
         task
-        for service in services
-        for task in state.tasks_of[service.id]
-        if past
-        or not ((task.leaving and is_lost(state, task)) or (task.finished and task.run != service.run))
+        for group in ([state.tasks_on[node]] if node else (state.tasks_of[key] for key in runs))
+        for task in group
+        if task.service in runs
+        and (
+            past
+            or not (
+                (task.leaving and is_lost(state, task)) or (task.finished and task.run != runs[task.service])
+            )
+        )
     ]
-    tasks.sort(key=lambda task: (task.service, task.slot, task.bound_to, task.id))
-    return [task_view(state, task) for task in tasks]
+    tasks.sort(key=attrgetter("service", "slot", "bound_to", "id"))
+    return [task_view(state, task) for task in tasks[:limit]]
 
 
 def find_task(state: State, task_id: str) -> Task:
@@ -136,7 +145,7 @@ def service_views(state: State, services: Iterable[Service]) -> list[views.Servi
     return [service_view(state, s) for s in sorted(services, key=lambda s: s.id) if is_visible(s)]
 
 
-def service_detail(state: State, app: str, name: str) -> views.ServiceDetail:
+def service_detail(state: State, app: str, name: str, limit: int | None = None) -> views.ServiceDetail:
     (service,) = find_services(state, app, [name])
     revisions = [
         views.RevisionView(
@@ -148,7 +157,7 @@ def service_detail(state: State, app: str, name: str) -> views.ServiceDetail:
     is_stranger = user and user.role != "admin" and user.id != service.owner
     spec = msgspec.to_builtins(outline(state.spec(service)) if is_stranger else state.spec(service))
     return views.ServiceDetail(
-        service_view(state, service), spec, revisions, task_views(state, [service], past=True)
+        service_view(state, service), spec, revisions, task_views(state, [service], past=True, limit=limit)
     )
 
 

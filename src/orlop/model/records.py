@@ -217,13 +217,14 @@ class User(Record, frozen=True):
 class Token(Record, frozen=True):
     """Its id is the hash of its secret."""
 
-    role: Literal["user", "join", "node", "discovery", "framework"]
+    role: Literal["user", "join", "node", "discovery", "framework", "sign-in"]
     name: str = ""  # The user or the node.
     expires_at: float = 0
     pool: str = DEFAULT_POOL  # This and node_role are what a join token gives its nodes.
     node_role: str = ""
     created_at: float = 0
     note: str = ""
+    parent: str = ""  # The token that a browser was signed in with.
 
 
 class Volume(Record, frozen=True):

@@ -14,6 +14,7 @@ _REMEDIES = {
     "user": "An admin makes one with `orlop token create`, and the server keeps one in admin.token.",
     "join": "Make a join token with `orlop node token`.",
     "node": "Make a join token with `orlop node token`.",
+    "sign-in": "A link from `orlop ui` works once, within two minutes.",
     "discovery": "Make one with `orlop network token`.",
 }
 

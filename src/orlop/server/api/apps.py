@@ -126,7 +126,12 @@ async def rollback(call: Call) -> msgspec.Raw:
 
 @routes.add("GET", "/apps/{app}/services/{service}", role="viewer")
 async def service(call: Call) -> ServiceDetail:
-    return await call.read(lambda state: views.service_detail(state, call.path("app"), call.path("service")))
+    name, limit = call.path("service"), _limit(call)
+    return await call.read(lambda state: views.service_detail(state, call.path("app"), name, limit))
+
+
+def _limit(call: Call) -> int | None:
+    return None if (limit := call.number("limit")) is None else int(limit)
 
 
 @routes.add("GET", "/apps/{app}/services/{service}/why", role="viewer")
@@ -153,7 +158,7 @@ async def tasks(call: Call) -> list[TaskView]:
     def find(state: State) -> list[TaskView]:
         everything = state.services_of[name] if name else state.services.values()
         chosen = apps.find_services(state, name, names) if names else everything
-        return [task for task in views.task_views(state, chosen, past=past) if not node or task.node == node]
+        return views.task_views(state, chosen, past=past, node=node, limit=_limit(call))
 
     return await call.read(find)
 
