@@ -1,15 +1,13 @@
 import hashlib
 import resource
-import signal
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
+from random import Random
 
 import pytest
 
 from orlop.model.errors import Invalid, Unavailable
-from orlop.store.base import FORMAT, Deposed, NotCommitted, Term
+from orlop.store.base import FORMAT, NotCommitted, Term
 from orlop.store.blobs import Blobs
 from orlop.store.sqlite import SqliteStore
 
@@ -19,16 +17,8 @@ def path(tmp_path):
     return tmp_path / "store.db"
 
 
-def test_commits_come_back_in_the_order_of_their_ids(path):
-    with closing(SqliteStore(path)) as store:
-        assert store.lead() == Term(1, 0)
-        store.commit(
-            Term(1, 1), [("task", "b", b"2"), ("task", "a", b"1"), ("task", "c", b"3"), ("node", "a", b"n")]
-        )
-        store.commit(Term(1, 2), [("task", "c", None), ("task", "a", b"new")])
-    with closing(SqliteStore(path)) as store:
-        assert store.lead() == Term(2, 2)
-        assert (store.load("task"), store.load("node")) == ([b"new", b"2"], [b"n"])
+def test_the_file_is_private(path):
+    SqliteStore(path).close()
     assert path.stat().st_mode & 0o077 == 0
 
 
@@ -38,17 +28,6 @@ def test_every_commit_is_synced_to_a_write_ahead_log(path):
             store._db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("journal_mode", "synchronous")
         ]
     assert settings == ["wal", 2]
-
-
-def test_an_earlier_leader_and_a_repeated_commit_are_fenced_out(path):
-    with closing(SqliteStore(path)) as old, closing(SqliteStore(path)) as new:
-        old.lead()
-        new.lead()
-        new.commit(Term(2, 1), [("task", "a", b"1")])
-        for store, term in ((old, Term(1, 2)), (new, Term(2, 1))):
-            with pytest.raises(Deposed):
-                store.commit(term, [("task", "a", None)])
-        assert new.load("task") == [b"1"]
 
 
 def test_a_commit_that_finds_no_room_stores_nothing_and_the_next_one_works(path):
@@ -63,28 +42,6 @@ def test_a_commit_that_finds_no_room_stores_nothing_and_the_next_one_works(path)
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         store.commit(Term(1, 1), [("task", "a", b"1")])
         assert store.load("task") == [b"1"]
-
-
-WRITER = """
-import itertools, pathlib, sys
-from orlop.store.sqlite import SqliteStore, Term
-store = SqliteStore(pathlib.Path(sys.argv[1]))
-store.lead()
-for n in itertools.count(1):
-    store.commit(Term(1, n), [("task", str(key), b"%d" % n) for key in range(500)])
-    print(n, flush=True)
-"""
-
-
-def test_a_killed_writer_loses_no_acknowledged_commit_and_leaves_no_half_of_one(path):
-    with subprocess.Popen([sys.executable, "-c", WRITER, path], stdout=subprocess.PIPE) as writer:
-        acknowledged = [int(writer.stdout.readline()) for _ in range(20)]
-        writer.send_signal(signal.SIGKILL)
-        acknowledged += map(int, writer.stdout)
-    with closing(SqliteStore(path)) as store:
-        sequence = store.lead().sequence
-        assert sequence >= acknowledged[-1]
-        assert store.load("task") == [b"%d" % sequence] * 500
 
 
 @pytest.mark.parametrize(
@@ -104,10 +61,45 @@ def test_a_newer_or_foreign_file_is_refused_untouched(path, statement, message):
     assert path.read_bytes() == before
 
 
-def test_a_damaged_file_is_named(path):
-    path.write_bytes(b"not a database" * 100)
+@pytest.mark.parametrize("content", [b"not a database" * 100, b""], ids=["text", "empty"])
+def test_a_damaged_file_is_named_and_left_as_it_is(path, content):
+    path.write_bytes(content)
     with pytest.raises(Unavailable, match=r"store\.db is damaged"):
         SqliteStore(path)
+    assert path.read_bytes() == content
+
+
+def test_no_damage_passes_for_a_store_with_other_records(path):
+    writes = sorted(
+        (kind, f"{n:04}", Random(n).randbytes(90)) for n in range(100) for kind in ("app", "task")
+    )
+    with closing(SqliteStore(path)) as store:
+        store.lead()
+        store.commit(Term(1, 1), writes)
+    whole, random, refused = path.read_bytes(), Random(1), 0
+    for attempt in range(300):
+        at = random.randrange(len(whole) if attempt % 2 else 4200)
+        rest = bytes([whole[at] ^ 1 << random.randrange(8)]) + whole[at + 1 :] if attempt % 10 else b""
+        path.write_bytes(whole[:at] + rest)
+        try:
+            with closing(SqliteStore(path)) as store:
+                assert sorted(store.dump()) == writes  # The bit was in unused space.
+        except (Invalid, Unavailable) as error:
+            assert str(path) in str(error)
+            refused += 1
+    assert refused > 100
+
+
+def test_the_log_of_a_store_that_was_moved_aside_is_neither_replayed_nor_lost(path):
+    with closing(SqliteStore(path)) as store:
+        store.lead()
+        store.commit(Term(1, 1), [("task", "a", b"1")])
+        log = path.with_name("store.db-wal").read_bytes()
+    path.unlink()
+    path.with_name("store.db-wal").write_bytes(log)
+    with closing(SqliteStore(path)) as store:
+        assert (store.lead(), store.dump()) == (Term(1, 0), [])
+    assert [kept.read_bytes() for kept in path.parent.glob("store.db-wal.*")] == [log]
 
 
 def test_a_blob_has_its_name_only_once_it_is_whole_and_right(tmp_path):

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from orlop.model.errors import Invalid
 
 _URL = re.compile(r"(zk|zk\+tls)://(?:([^?]*)@)?([^/?@]+)(/[^?]*)?(?:\?(.*))?")
-_HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|(?:[\w-]{1,63}\.?(?![\w-]))+)(?::([0-9]{1,5}))?", re.ASCII)
+_HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)(?::([0-9]{1,5}))?", re.ASCII)
 _PATH = re.compile(r"(/(?!\.\.?(?:/|$))[\w.-]{1,100}){1,10}", re.ASCII)
 _SHAPE = "Write it as zk://HOST1,HOST2,HOST3/PATH."
 _CLIENT_PORT = 2181
