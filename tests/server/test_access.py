@@ -20,6 +20,7 @@ from orlop.pki.authority import Authority
 from orlop.pki.sealing import Sealer
 from orlop.pki.tokens import parse_token
 from orlop.server.api import ROUTES
+from orlop.server.term import leaders_app
 from orlop.server.tokens import issue
 from tests.control.harness import service
 from tests.server.conftest import FACTS, receive, stream
@@ -47,11 +48,22 @@ async def test_every_route_refuses_no_token_a_wrong_one_and_one_of_another_role(
                 assert (await server.request(route.method, path_for(route), token))[0] == status, route
 
 
+async def test_only_the_dashboards_files_and_the_probes_need_no_token(server):
+    table = {re.sub(r":[^}]*", "", route.path): path_for(route) for route in ROUTES}
+    served = set()
+    for route in leaders_app(server.context).router.routes():
+        path = route.resource.canonical
+        filled = table.get(path) or path.replace("{file}", "main.js")
+        if (await server.request(route.method, filled))[0] != 401:
+            served.add((route.method.replace("HEAD", "GET"), path))
+    assert served == {("GET", path) for path in ("/", "/ui/{file}", "/healthz", "/readyz")}
+
+
 def test_a_viewer_changes_nothing_but_its_own_tokens():
     writes = [
         (route.method, route.path) for route in ROUTES if route.role == "viewer" and route.method != "GET"
     ]
-    assert writes == [("DELETE", "/v1/tokens/{token}")]
+    assert writes == [("DELETE", "/v1/tokens/{token}"), ("POST", "/v1/sign-ins")]
 
 
 async def test_every_route_of_a_deployer_refuses_another_owners_app(server):

@@ -3,11 +3,15 @@
 import os
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 import click
 
 from orlop import __version__
 from orlop.model.errors import Invalid, OrlopError
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 # Each command's module and its line in --help.
 _SECTIONS = {
@@ -31,6 +35,7 @@ _SECTIONS = {
         "why": ("listing", "Explain a service, task or node"),
         "logs": ("following", "Print tasks' output"),
         "events": ("following", "Print what has happened"),
+        "ui": ("ui", "Open the dashboard in a browser"),
     },
     "Single tasks": {
         "run": ("running", "Run one task, from a service or an image"),
@@ -58,6 +63,9 @@ _SECTIONS = {
         "token": ("users", "List, make and revoke tokens"),
         "mesos": ("mesos", "List and manage Mesos frameworks"),
     },
+    "The shell": {
+        "completion": ("completion", "Print the script for tab completion"),
+    },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
 _PROJECT_FLAGS = ("-f", "--file", "-p", "--project-name", "--profile", "--env-file", "--project-directory")
@@ -71,12 +79,23 @@ class _LazyGroup(click.Group):
         if cmd_name not in _MODULES:
             return None
         commands = vars(import_module(f"orlop.cli.{_MODULES[cmd_name]}")).values()
-        return next(item for item in commands if isinstance(item, click.Command) and item.name == cmd_name)
+        found = next(item for item in commands if isinstance(item, click.Command) and item.name == cmd_name)
+        if ctx.resilient_parsing:  # A shell is asking for completions.
+            import_module("orlop.cli.completion").teach(found)
+        return found
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        """Click's own would import every command."""
+        from click.shell_completion import CompletionItem
+
+        lines = {name: line for section in _SECTIONS.values() for name, (_, line) in section.items()}
+        commands = [CompletionItem(name, help=lines[name]) for name in lines if name.startswith(incomplete)]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(9), line) for name, (_, line) in section.items()])
+                formatter.write_dl([(name.ljust(10), line) for name, (_, line) in section.items()])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """`docker compose -p shop ps` has these flags before the command, so they are taken there too."""

@@ -1,17 +1,18 @@
 """`orlop server` and `orlop agent`."""
 
 import asyncio
-import os
 import signal
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import structlog
 
+from orlop.cli.daemon_log import log_options, start_log
 from orlop.cli.options import AMOUNT, SECONDS, SIZE, pairs, resources
 from orlop.cli.output import say
 from orlop.cli.servers import list_servers, remove_server, store_option
@@ -62,6 +63,7 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
     "--mesos-zookeeper", default="", metavar="zk://HOSTS/PATH", help="Where they look for the leading master."
 )
 @click.option("--local", is_flag=True, hidden=True)
+@log_options
 def server(**flags: Any) -> None:
     """Run a server, which keeps the cluster's state and decides where tasks go.
 
@@ -73,7 +75,8 @@ def server(**flags: Any) -> None:
 
     config = _server_config(flags)
     tune_process()
-    _run(serve(config, _announce))
+    start_log(flags["log_format"], flags["log_level"])
+    _run(serve(config, partial(_announce, is_for_people=flags["log_format"] == "text")))
 
 
 def _server_config(flags: dict[str, Any]) -> "Config":
@@ -131,9 +134,9 @@ def _mesos_config(flags: dict[str, Any]) -> "MesosConfig | None":
     return config
 
 
-def _announce(site: "Site") -> None:
+def _announce(site: "Site", *, is_for_people: bool) -> None:
     structlog.get_logger().info("listening", address=site.door.address, tls=bool(site.fingerprint))
-    if site.has_led:
+    if site.has_led and is_for_people:
         path = site.config.directory / "join.token"
         # A token is shown to a person, and kept out of logs.
         token = path.read_text().strip() if sys.stderr.isatty() else f"$(cat {path})"
@@ -172,6 +175,7 @@ def _announce(site: "Site") -> None:
     "--min-free-disk", type=SIZE, default="500M", show_default=True, help="With less, it takes no new work."
 )
 @click.option("--forwarder-dir", type=_FOLDER, hidden=True)
+@log_options
 def agent(**flags: Any) -> None:
     """Run an agent, which makes this machine a node. Its tasks keep running when it stops."""
     from orlop.agent.config import Config
@@ -196,6 +200,7 @@ def agent(**flags: Any) -> None:
         min_free_disk_bytes=flags["min_free_disk"],
         forwarder_directory=flags["forwarder_dir"],
     )
+    start_log(flags["log_format"], flags["log_level"])
     _run(run_agent(config))
 
 
@@ -213,17 +218,6 @@ def _run(work: Coroutine[Any, Any, None]) -> None:
         with suppress(asyncio.CancelledError):
             await task
 
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso"),
-            # The default formatter prints local variables, among which there are secrets.
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
-            ),
-        ],
-        logger_factory=lambda *_: _Log(),
-    )
     try:
         asyncio.run(until_signalled())
     except ExceptionGroup as errors:
@@ -231,13 +225,3 @@ def _run(work: Coroutine[Any, Any, None]) -> None:
         while isinstance(first, ExceptionGroup):
             first = first.exceptions[0]
         raise first if isinstance(first, OrlopError) else errors from None
-
-
-class _Log:
-    """Writes to stderr. A log that cannot be written, as on a full disk, is no reason to stop working."""
-
-    def _write(self, line: str) -> None:
-        with suppress(OSError):
-            os.write(2, f"{line}\n".encode(errors="replace"))
-
-    debug = info = warning = error = exception = critical = _write

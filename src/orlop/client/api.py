@@ -14,6 +14,7 @@ from orlop.model import views
 from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, TimedOut, Unavailable
 from orlop.model.frameworks import FrameworkTokenRequest, FrameworkView
 from orlop.model.hooks import HookSpec, HookView
+from orlop.model.overview import Overview
 from orlop.model.servers import ServerView
 from orlop.model.snapshot import Snapshot
 from orlop.model.spec import Deployment
@@ -41,6 +42,10 @@ class Client:
     def snapshot(self) -> Snapshot:
         """Pools, nodes and where work runs, as `orlop simulate` takes them. It holds no secret."""
         return self._http.get(path_of("snapshot"), Snapshot)
+
+    def overview(self, cursor: str = "") -> Overview:
+        """Pools, nodes and services. With an earlier answer's cursor, only those that have changed."""
+        return self._http.get(path_of("overview"), Overview, {"cursor": cursor})
 
     def deploy(
         self,
@@ -105,9 +110,15 @@ class Client:
         return self._http.get(path_of("apps", app, "services", service), views.ServiceDetail)
 
     def tasks(
-        self, app: str = "", services: Sequence[str] = (), *, node: str = "", past: bool = False
+        self,
+        app: str = "",
+        services: Sequence[str] = (),
+        *,
+        node: str = "",
+        past: bool = False,
+        limit: int | None = None,
     ) -> list[TaskView]:
-        query = {"app": app, "service": list(services), "node": node, "all": past}
+        query = {"app": app, "service": list(services), "node": node, "all": past, "limit": limit}
         return self._http.get(path_of("tasks"), list[TaskView], query)
 
     def task(self, task_id: str) -> TaskView:
@@ -258,6 +269,10 @@ class Client:
     def create_token(self, user: str, *, ttl_s: float = 90 * 86400, note: str = "") -> str:
         body = TokenRequest(ttl_s, note)
         return self._http.write("POST", path_of("users", user, "tokens"), views.NewToken, body).token
+
+    def sign_in_code(self) -> str:
+        """Signs a browser in, once, at the server's `/#sign-in=CODE`."""
+        return self._http.write("POST", path_of("sign-ins"), views.NewToken).token
 
     def revoke_token(self, token_id: str) -> None:
         self._do("DELETE", path_of("tokens", token_id))

@@ -6,7 +6,7 @@ from orlop.model.views import NodeView, PoolView, ServiceView, View
 
 
 class Share(View, frozen=True, array_like=True):
-    """One service's tasks on one node, and what they reserve together. There may be 100,000, so it is a list."""
+    """One service's tasks on one node, and what they reserve. There may be 100,000, so it is a list."""
 
     service: str  # APP/NAME
     tasks: int

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from orlop.pki.sealing import Sealer
 from orlop.server.agents import Agents
@@ -7,6 +8,7 @@ from orlop.server.config import Config
 from orlop.server.copies import Copies
 from orlop.server.door import Door
 from orlop.server.peers import Peers
+from orlop.server.survey import Survey
 from orlop.server.watch import Watch
 from orlop.server.writer import Writer
 from orlop.store.blobs import Blobs
@@ -32,6 +34,10 @@ class Context:
     sessions: dict[str, tuple[str, Channel]] = field(
         default_factory=dict
     )  # Open execs, with their tokens' ids.
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey(self.writer, self.agents.links)
 
     @property
     def addresses(self) -> str:

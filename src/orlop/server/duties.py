@@ -12,7 +12,8 @@ from typing import Any
 from orlop.server.context import Context
 from orlop.server.hooks import call_hooks
 from orlop.server.mesos.endpoint import serve_frameworks
+from orlop.server.monitoring import keep_watch
 
 Duty = Callable[[Context], Coroutine[Any, Any, None]]
 
-DUTIES: list[Duty] = [serve_frameworks, call_hooks]
+DUTIES: list[Duty] = [keep_watch, serve_frameworks, call_hooks]

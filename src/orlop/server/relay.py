@@ -52,6 +52,13 @@ class Relay:
         finally:
             self._in_hand -= 1
 
+    def obstacle(self) -> str:
+        """What would keep a request from the leader, as far as is known without sending one."""
+        if self._trouble():
+            return "this server cannot reach a quorum of ZooKeeper"
+        is_led = self.is_leading or self._peers.leader not in ("", self._peers.own.address)
+        return "" if is_led else "no server leads just now"
+
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
         began_at = time.monotonic()
         while True:

@@ -19,6 +19,7 @@ from orlop.server import access
 from orlop.server.channels import hang_up
 from orlop.server.context import Context
 from orlop.server.load import Load, Share
+from orlop.server.meters import measure_requests
 
 T = TypeVar("T")
 
@@ -120,6 +121,15 @@ class Route(NamedTuple):
     handler: Handler
 
 
+@dataclass(frozen=True)
+class Streams:
+    """In a handler's return annotation, tells the OpenAPI document of content that is not plain JSON."""
+
+    gives: str = ""  # A media type, or "websocket".
+    takes: str = ""
+    item: Any = None  # The type of each line that it gives, or else of its one JSON answer.
+
+
 class Routes(list[Route]):
     def add(self, method: str, path: str, role: str = "admin") -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
@@ -130,7 +140,7 @@ class Routes(list[Route]):
 
 
 def build_app(server: Context, routes: list[Route]) -> web.Application:
-    app = web.Application(middlewares=[as_problem])
+    app = web.Application(middlewares=[measure_requests, as_problem])
     door = _Door(server)
     for route in routes:
         app.router.add_route(route.method, route.path, partial(door.handle, route))
@@ -184,19 +194,22 @@ class _Door:
 async def as_problem(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
+    headers: dict[str, str] = {}
     try:
         return await handler(request)
     except OrlopError as error:
         status, problem = error.http_status, Problem(error.code, error.message, error.hint)
     except web.HTTPException as error:
         code = "not_found" if error.status == 404 else "invalid"
+        headers = {name: value for name, value in error.headers.items() if name == "Allow"}
         status, problem = error.status, Problem(code, f"{request.method} {request.path}: {error.reason}", "")
     except ConnectionError:
         status, problem = 400, Problem("invalid", "the connection was broken", "")
     except Exception:
         log.exception("a bug was met; please report it", path=request.path)
         status, problem = 500, Problem("failed", "the server met a bug", "Its log has the details.")
-    headers = {"Retry-After": "1"} if status in (429, 503) else {}
+    if status in (429, 503):
+        headers["Retry-After"] = "1"
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return web.Response(

@@ -10,6 +10,9 @@ from orlop.model.errors import Invalid, NotFound, Unauthorized
 from orlop.model.limits import MAX_REQUEST_BYTES
 from orlop.model.servers import PEER_PATH
 from orlop.server import copies
+from orlop.server.dashboard import add_dashboard
+from orlop.server.meters import measure_requests
+from orlop.server.monitoring import StandingBy, add_monitoring
 from orlop.server.relay import Relay
 from orlop.server.routing import as_problem
 from orlop.server.site import Site
@@ -40,12 +43,17 @@ def build_standby(site: Site, relay: Relay) -> web.Application:
     @web.middleware
     async def divide(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not request.path.startswith(f"{PEER_PATH}/"):
-            return await relay.handle(request)
+            is_own = request.match_info.http_exception is None
+            return await (handler if is_own else relay.handle)(request)
         if not site.peers.is_peer(request.headers):
             raise Unauthorized("this is for the cluster's servers alone")
         return await handler(request)
 
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[as_problem, divide])
+    app = web.Application(
+        client_max_size=MAX_REQUEST_BYTES, middlewares=[measure_requests, as_problem, divide]
+    )
+    add_monitoring(app, StandingBy(site.peers, relay.obstacle))
+    add_dashboard(app)
     app.router.add_post(PEER_PATH + "/blobs/{question:keep|lacking}", ask)
     app.router.add_put(PEER_PATH + "/blobs/{digest}", put)
     app.router.add_get(PEER_PATH + "/blobs/{digest}", get)

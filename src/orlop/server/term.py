@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import structlog
+from aiohttp import web
 
 from orlop import __version__
 from orlop.pki.keys import secrets_mark
@@ -14,7 +15,9 @@ from orlop.server.agents import Agents
 from orlop.server.api import ROUTES
 from orlop.server.channels import Channels
 from orlop.server.context import Context
+from orlop.server.dashboard import add_dashboard
 from orlop.server.duties import DUTIES
+from orlop.server.monitoring import Leading, add_monitoring
 from orlop.server.routing import build_app
 from orlop.server.site import Site
 from orlop.server.tokens import write_token_files
@@ -50,13 +53,20 @@ async def leading(site: Site, store: Store) -> AsyncIterator[Context]:
             if not site.has_led:
                 await write_token_files(server, site.config.directory)
                 site.has_led = True
-            async with site.door.serving(build_app(server, ROUTES)):
+            async with site.door.serving(leaders_app(server)):
                 try:
                     yield server
                 finally:
                     stop()  # Before the door closes, so that requests in hand are told why they failed.
         finally:
             stop()
+
+
+def leaders_app(server: Context) -> web.Application:
+    app = build_app(server, ROUTES)
+    add_monitoring(app, Leading(server))
+    add_dashboard(app)
+    return app
 
 
 def _assemble(site: Site, writer: Writer) -> Context:

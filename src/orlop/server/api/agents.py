@@ -1,5 +1,7 @@
 """What agents call."""
 
+from typing import Annotated
+
 import msgspec
 from aiohttp import web
 
@@ -8,7 +10,7 @@ from orlop.control.state import State
 from orlop.model.errors import Forbidden, NotFound
 from orlop.model.views import JoinRequest
 from orlop.server import peers
-from orlop.server.routing import Call, Routes
+from orlop.server.routing import Call, Routes, Streams
 
 routes = Routes()
 
@@ -17,6 +19,7 @@ _MAX_MESSAGE_BYTES = 16 * 2**20
 
 @routes.add("POST", "/join", role="join")
 async def join(call: Call) -> msgspec.Raw:
+    """Make a machine a node."""
     body = await call.body(JoinRequest)
     is_beside = peers.is_beside(call.server.peers, call.request)
 
@@ -29,7 +32,8 @@ async def join(call: Call) -> msgspec.Raw:
 
 
 @routes.add("GET", "/agent/stream", role="node")
-async def stream(call: Call) -> web.WebSocketResponse:
+async def stream(call: Call) -> Annotated[web.WebSocketResponse, Streams("websocket")]:
+    """Open an agent's stream."""
     socket = web.WebSocketResponse(compress=False, max_msg_size=_MAX_MESSAGE_BYTES, timeout=2)
     await socket.prepare(call.request)
     call.streaming = True
@@ -38,12 +42,14 @@ async def stream(call: Call) -> web.WebSocketResponse:
 
 
 @routes.add("GET", "/agent/channels/{channel}", role="node")
-async def channel(call: Call) -> web.WebSocketResponse:
+async def channel(call: Call) -> Annotated[web.WebSocketResponse, Streams("websocket")]:
+    """Open the channel for one of an agent's errands."""
     return await call.server.channels.accept(call.token.name, call.path("channel"), call.request)
 
 
 @routes.add("GET", "/agent/blobs/{digest}", role="node")
-async def blob(call: Call) -> web.FileResponse:
+async def blob(call: Call) -> Annotated[web.FileResponse, Streams("application/octet-stream")]:
+    """Download a blob that one of the node's tasks needs."""
     node, digest = call.token.name, call.path("digest")
     link = call.server.agents.links.get(node)
     specs = await call.read(lambda state: [state.spec(task).task for task in state.tasks_on[node]])

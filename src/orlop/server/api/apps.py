@@ -1,6 +1,7 @@
 """Apps, services, tasks and one-off runs."""
 
 import asyncio
+from typing import Annotated
 
 import msgspec
 
@@ -69,6 +70,7 @@ async def _secure_blobs(call: Call, deployment: Deployment) -> None:
 
 @routes.add("PUT", "/apps/{app}", role="deployer")
 async def deploy(call: Call) -> msgspec.Raw:
+    """Deploy an app."""
     body = await call.body(DeployRequest)
     sealed = await _accept(call, body.deployment)
     if body.check:
@@ -79,6 +81,7 @@ async def deploy(call: Call) -> msgspec.Raw:
 
 @routes.add("POST", "/apps/{app}/plan", role="deployer")
 async def plan(call: Call) -> Changes:
+    """Show what a deploy would do."""
     body = await call.body(DeployRequest)
     sealed = await _accept(call, body.deployment, needs_blobs=False)
     return await call.read(lambda state: plan_deploy(state, sealed, body.remove_orphans))
@@ -86,6 +89,7 @@ async def plan(call: Call) -> Changes:
 
 @routes.add("GET", "/apps/{app}", role="viewer")
 async def app(call: Call) -> AppView:
+    """Get an app's services, or wait for a change in them."""
     name = call.path("app")
     await call.wait_for_change(name)
     return await call.read(
@@ -99,18 +103,21 @@ async def app(call: Call) -> AppView:
 
 @routes.add("DELETE", "/apps/{app}", role="deployer")
 async def remove(call: Call) -> msgspec.Raw:
+    """Remove an app, or some of its services."""
     names = call.request.query.getall("service", [])
     return await call.write(lambda state: apps.remove(state, call.path("app"), names))
 
 
 @routes.add("POST", "/apps/{app}/scale", role="deployer")
 async def scale(call: Call) -> msgspec.Raw:
+    """Set the number of services' replicas."""
     body = await call.body(ScaleRequest)
     return await call.write(lambda state: apps.scale(state, call.path("app"), body.replicas))
 
 
 @routes.add("POST", "/apps/{app}/{action:stop|start|restart}", role="deployer")
-async def act(call: Call) -> msgspec.Raw:
+async def act(call: Call) -> Annotated[msgspec.Raw, Changes]:
+    """Stop, start or restart services."""
     body = await call.body(ServicesRequest)
     command = {"stop": apps.stop, "start": apps.start, "restart": apps.restart}[call.path("action")]
     return await call.write(lambda state: command(state, call.path("app"), body.services))
@@ -118,6 +125,7 @@ async def act(call: Call) -> msgspec.Raw:
 
 @routes.add("POST", "/apps/{app}/services/{service}/rollback", role="deployer")
 async def rollback(call: Call) -> msgspec.Raw:
+    """Return a service to an earlier revision."""
     body = await call.body(RollbackRequest)
     return await call.write(
         lambda state: apps.rollback(state, call.path("app"), call.path("service"), body.revision)
@@ -126,6 +134,7 @@ async def rollback(call: Call) -> msgspec.Raw:
 
 @routes.add("GET", "/apps/{app}/services/{service}", role="viewer")
 async def service(call: Call) -> ServiceDetail:
+    """Get a service's spec, revisions and tasks."""
     name, limit = call.path("service"), _limit(call)
     return await call.read(lambda state: views.service_detail(state, call.path("app"), name, limit))
 
@@ -136,6 +145,7 @@ def _limit(call: Call) -> int | None:
 
 @routes.add("GET", "/apps/{app}/services/{service}/why", role="viewer")
 async def why_service(call: Call) -> Why:
+    """Explain a service."""
     name = call.path("service")
     return await call.read(
         lambda state: why.why_service(state, apps.find_services(state, call.path("app"), [name])[0])
@@ -144,6 +154,7 @@ async def why_service(call: Call) -> Why:
 
 @routes.add("GET", "/services", role="viewer")
 async def services(call: Call) -> list[ServiceView]:
+    """List services."""
     name = call.text("app")
     return await call.read(
         lambda state: views.service_views(state, state.services_of[name] if name else state.services.values())
@@ -152,6 +163,7 @@ async def services(call: Call) -> list[ServiceView]:
 
 @routes.add("GET", "/tasks", role="viewer")
 async def tasks(call: Call) -> list[TaskView]:
+    """List tasks."""
     name, node, past = call.text("app"), call.text("node"), call.flag("all")
     names = call.request.query.getall("service", [])
 
@@ -165,17 +177,22 @@ async def tasks(call: Call) -> list[TaskView]:
 
 @routes.add("GET", "/tasks/{task}", role="viewer")
 async def task(call: Call) -> TaskView:
+    """Get a task."""
     return await call.read(lambda state: views.task_view(state, views.find_task(state, call.path("task"))))
 
 
 @routes.add("GET", "/tasks/{task}/why", role="viewer")
 async def why_task(call: Call) -> Why:
+    """Explain a task."""
     return await call.read(lambda state: why.why_task(state, views.find_task(state, call.path("task"))))
 
 
 @routes.add("POST", "/apps/{app}/runs", role="deployer")
 async def begin_run(call: Call) -> msgspec.Raw:
-    """Unless it is queued, the task is removed if its caller stops asking after it before keeping it."""
+    """Start a one-off task.
+
+    Unless it is queued, the task is removed if its caller stops asking after it before keeping it.
+    """
     body = await call.body(RunRequest)
     sealed = await _accept(call, body.deployment)
 
@@ -190,6 +207,7 @@ async def begin_run(call: Call) -> msgspec.Raw:
 
 @routes.add("GET", "/apps/{app}/runs/{service}", role="viewer")
 async def run(call: Call) -> RunView:
+    """Follow a one-off task."""
     name, control = call.path("app"), call.server.writer.control
     key = f"{name}/{call.path('service')}"
     control.liveness.renew_lease(key)
@@ -212,4 +230,5 @@ async def run(call: Call) -> RunView:
 
 @routes.add("POST", "/apps/{app}/runs/{service}/keep", role="deployer")
 async def keep_run(call: Call) -> msgspec.Raw:
+    """Let a one-off task outlive its caller."""
     return await call.write(lambda state: apps.keep_run(state, call.path("app"), call.path("service")))

@@ -1,9 +1,16 @@
-"""The cluster as a whole, and its events."""
+"""The cluster as a whole, its events, and the description of this API."""
+
+import asyncio
+from functools import cache
+from typing import Annotated, Any
+
+import msgspec
 
 from orlop import __version__
 from orlop.control.state import State
 from orlop.control.views import event_view
 from orlop.model.views import ClusterView, EventView
+from orlop.server.openapi import build_document
 from orlop.server.routing import Call, Routes
 from orlop.server.watch import EVENTS
 
@@ -12,6 +19,7 @@ routes = Routes()
 
 @routes.add("GET", "/cluster", role="viewer")
 async def cluster(call: Call) -> ClusterView:
+    """Get the cluster's id and version."""
     return await call.read(
         lambda state: ClusterView(state.cluster.id, __version__, call.server.local, len(state.nodes))
     )
@@ -19,7 +27,10 @@ async def cluster(call: Call) -> ClusterView:
 
 @routes.add("GET", "/events", role="viewer")
 async def events(call: Call) -> list[EventView]:
-    """The latest `limit` events, or all that follow the event `after`, waiting `wait` seconds for one."""
+    """List events.
+
+    The latest `limit` events, or all that follow the event `after`, waiting `wait` seconds for one.
+    """
     after, limit = call.text("after"), call.number("limit")
     wanted = {field: call.text(field) for field in ("app", "service", "node") if call.text(field)}
 
@@ -38,3 +49,16 @@ async def events(call: Call) -> list[EventView]:
         await call.server.watch.changed(EVENTS, version, min(wait_s, 60))
         _, found = await call.read(find)
     return found
+
+
+@routes.add("GET", "/openapi.json", role="viewer")
+async def openapi(call: Call) -> Annotated[msgspec.Raw, dict[str, Any]]:
+    """Get this document."""
+    return await asyncio.to_thread(_document)
+
+
+@cache
+def _document() -> msgspec.Raw:
+    from orlop.server.api import ROUTES  # Which this module's own are among.
+
+    return msgspec.Raw(msgspec.json.encode(build_document(ROUTES)))

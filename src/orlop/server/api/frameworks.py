@@ -16,11 +16,13 @@ routes = Routes()
 
 @routes.add("GET", "/frameworks", role="viewer")
 async def list_frameworks(call: Call) -> list[FrameworkView]:
+    """List Mesos frameworks."""
     return await call.read(registry.framework_views)
 
 
 @routes.add("DELETE", "/frameworks/{framework}")
 async def remove_framework(call: Call) -> msgspec.Raw:
+    """Remove a framework and its tasks."""
     return await call.write(
         lambda state: registry.remove(state, call.path("framework"), "an admin removed it")
     )
@@ -28,6 +30,7 @@ async def remove_framework(call: Call) -> msgspec.Raw:
 
 @routes.add("POST", "/framework-tokens")
 async def make_framework_token(call: Call) -> NewToken:
+    """Make a token for a framework."""
     body = await call.body(FrameworkTokenRequest)
     user = await call.read(lambda state: find_user(state, body.user))
     if user.role == "viewer":

@@ -1,5 +1,7 @@
 """Hooks run with the server's own rights, so all of this is for admins."""
 
+from typing import Annotated
+
 import msgspec
 
 from orlop.control import hooks
@@ -13,11 +15,13 @@ routes = Routes()
 
 @routes.add("GET", "/hooks")
 async def list_hooks(call: Call) -> list[HookView]:
+    """List hooks."""
     return await call.read(hooks.hook_views)
 
 
 @routes.add("PUT", "/hooks/{hook}")
 async def set_hook(call: Call) -> msgspec.Raw:
+    """Add or replace a hook."""
     name, spec = call.path("hook"), await call.body(HookSpec)
     check_hook(name, spec)
     await check_callable(spec)
@@ -26,11 +30,13 @@ async def set_hook(call: Call) -> msgspec.Raw:
 
 
 @routes.add("DELETE", "/hooks/{hook}")
-async def remove_hook(call: Call) -> msgspec.Raw:
+async def remove_hook(call: Call) -> Annotated[msgspec.Raw, dict[str, int]]:
+    """Remove a hook."""
     force = call.flag("force")
     return await call.write(lambda state: {"tasks": hooks.remove_hook(state, call.path("hook"), force=force)})
 
 
 @routes.add("POST", "/tasks/{task}/skip-hook")
 async def skip_call(call: Call) -> msgspec.Raw:
+    """Skip the hook call that a task waits for."""
     return await call.write(lambda state: hooks.skip_call(state, call.path("task")))

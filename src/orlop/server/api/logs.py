@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
@@ -12,7 +13,7 @@ from orlop.model.errors import Invalid, NotFound, OrlopError
 from orlop.model.records import Intent, Task
 from orlop.model.views import LogLine
 from orlop.model.wire import Frame, LogEntry, ReadLogs
-from orlop.server.routing import Call, Routes
+from orlop.server.routing import Call, Routes, Streams
 
 routes = Routes()
 
@@ -23,7 +24,8 @@ _LINES = msgspec.json.Encoder()
 
 
 @routes.add("GET", "/apps/{app}/logs", role="viewer")
-async def logs(call: Call) -> web.StreamResponse:
+async def logs(call: Call) -> Annotated[web.StreamResponse, Streams("application/x-ndjson", item=LogLine)]:
+    """Read tasks' output."""
     return await _Reader(call).run()
 
 

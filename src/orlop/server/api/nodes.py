@@ -23,6 +23,7 @@ routes = Routes()
 
 @routes.add("GET", "/nodes", role="viewer")
 async def list_nodes(call: Call) -> list[NodeView]:
+    """List nodes."""
     found = await call.read(
         lambda state: [views.node_view(state, state.nodes[key]) for key in sorted(state.nodes)]
     )
@@ -31,27 +32,32 @@ async def list_nodes(call: Call) -> list[NodeView]:
 
 @routes.add("PATCH", "/nodes/{node}")
 async def change_node(call: Call) -> msgspec.Raw:
+    """Cordon, drain, label, reserve or move a node."""
     change = await call.body(NodeChange)
     return await call.write(lambda state: nodes.change_node(state, call.path("node"), change))
 
 
 @routes.add("DELETE", "/nodes/{node}")
 async def remove_node(call: Call) -> msgspec.Raw:
+    """Remove a node."""
     return await call.write(lambda state: nodes.remove_node(state, call.path("node")))
 
 
 @routes.add("GET", "/nodes/{node}/why", role="viewer")
 async def why_node(call: Call) -> Why:
+    """Explain a node."""
     return await call.read(lambda state: why.why_node(state, nodes.find_node(state, call.path("node"))))
 
 
 @routes.add("GET", "/nodes/{node}/drain", role="viewer")
 async def drain(call: Call) -> DrainView:
+    """List what a drain has yet to move."""
     return await call.read(lambda state: views.drain_view(state, nodes.find_node(state, call.path("node"))))
 
 
 @routes.add("DELETE", "/nodes/{node}/strangers")
 async def remove_strangers(call: Call) -> msgspec.Raw:
+    """Remove a node's tasks that the store does not know."""
     node = await call.read(lambda state: nodes.find_node(state, call.path("node")))
     await call.server.channels.ask(node.id, RemoveStrangers())
     return await call.write(
@@ -61,6 +67,7 @@ async def remove_strangers(call: Call) -> msgspec.Raw:
 
 @routes.add("POST", "/join-tokens")
 async def make_join_token(call: Call) -> NewToken:
+    """Make a join token."""
     body = await call.body(JoinTokenRequest)
     await call.read(lambda state: nodes.find_pool(state, body.pool))
     expires_at = tokens.expiry(body.ttl_s)
@@ -70,6 +77,7 @@ async def make_join_token(call: Call) -> NewToken:
 
 @routes.add("GET", "/pools", role="viewer")
 async def list_pools(call: Call) -> list[PoolView]:
+    """List pools."""
     return await call.read(
         lambda state: [views.pool_view(state, state.pools[name]) for name in sorted(state.pools)]
     )
@@ -77,16 +85,19 @@ async def list_pools(call: Call) -> list[PoolView]:
 
 @routes.add("POST", "/pools/{pool}")
 async def create_pool(call: Call) -> msgspec.Raw:
+    """Add a pool."""
     change = await call.body(PoolChange)
     return await call.write(lambda state: nodes.set_pool(state, call.path("pool"), change, create=True))
 
 
 @routes.add("PATCH", "/pools/{pool}")
 async def change_pool(call: Call) -> msgspec.Raw:
+    """Change a pool."""
     change = await call.body(PoolChange)
     return await call.write(lambda state: nodes.set_pool(state, call.path("pool"), change, create=False))
 
 
 @routes.add("DELETE", "/pools/{pool}")
 async def remove_pool(call: Call) -> msgspec.Raw:
+    """Remove a pool."""
     return await call.write(lambda state: nodes.remove_pool(state, call.path("pool")))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Annotated
 
 import msgspec
 import structlog
@@ -16,7 +17,7 @@ from orlop.model.users import FIRST_ADMIN
 from orlop.pki import keys
 from orlop.pki.trust import join_address, split_address
 from orlop.server import membership
-from orlop.server.routing import Call, Routes
+from orlop.server.routing import Call, Routes, Streams
 from orlop.server.tokens import issue_once
 from orlop.store import backup, base
 
@@ -27,17 +28,20 @@ log = structlog.get_logger()
 
 @routes.add("GET", "/servers", role="viewer")
 async def servers(call: Call) -> list[ServerView]:
+    """List servers."""
     return await call.read(lambda state: membership.views(state, call.server.peers))
 
 
 @routes.add("DELETE", "/servers/{address}")
 async def remove(call: Call) -> msgspec.Raw:
+    """Forget a server that is down."""
     address = join_address(*split_address(call.path("address")))
     return await call.write(lambda state: membership.remove(state, call.server.peers, address))
 
 
 @routes.add("POST", "/servers/{address}/keys")
 async def welcome(call: Call) -> Welcome:
+    """Get what a new server needs."""
     server, address = call.server, join_address(*split_address(call.path("address")))
     if not server.config.store:
         raise Conflict(
@@ -50,8 +54,11 @@ async def welcome(call: Call) -> Welcome:
 
 
 @routes.add("GET", "/backup")
-async def take_backup(call: Call) -> web.StreamResponse:
-    """It writes nothing, so it works when the disk is full."""
+async def take_backup(call: Call) -> Annotated[web.StreamResponse, Streams("application/x-tar")]:
+    """Take a backup.
+
+    It writes nothing, so it works when the disk is full.
+    """
     server, with_keys = call.server, not call.flag("no_keys")
     records, needed = await server.writer.dump(needed_blobs)
     found = [digest for digest in sorted(needed) if await server.copies.find(digest)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
@@ -14,13 +15,14 @@ from orlop.model.records import Task
 from orlop.model.status import TaskState
 from orlop.model.views import ExecRequest, Problem
 from orlop.model.wire import FRAME_HEAD, MAX_FRAME_BYTES, Execute, Frame, pack_frame
-from orlop.server.routing import Call, Routes
+from orlop.server.routing import Call, Routes, Streams
 
 routes = Routes()
 
 
 @routes.add("POST", "/tasks/{task}/exec", role="deployer")
-async def execute(call: Call) -> web.StreamResponse:
+async def execute(call: Call) -> Annotated[web.StreamResponse, Streams("application/octet-stream")]:
+    """Run a command inside a task."""
     body = await call.body(ExecRequest)
     if not body.command:
         raise Invalid("there is no command")
@@ -57,7 +59,8 @@ async def execute(call: Call) -> web.StreamResponse:
 
 
 @routes.add("POST", "/sessions/{session}/input", role="deployer")
-async def send_input(call: Call) -> dict[str, str]:
+async def send_input(call: Call) -> Annotated[dict[str, str], Streams(takes="application/octet-stream")]:
+    """Send a running command its input."""
     owner, channel = call.server.sessions.get(call.path("session"), ("", None))
     if channel is None or owner != call.token.id:
         raise NotFound("that command has ended")

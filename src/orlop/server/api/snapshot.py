@@ -14,6 +14,7 @@ routes = Routes()
 
 @routes.add("GET", "/snapshot", role="viewer")
 async def snapshot(call: Call) -> Snapshot:
+    """Get the pools, the nodes and where work runs."""
     return await call.read(take_snapshot)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing, suppress
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
@@ -19,7 +20,7 @@ from orlop.model.wire import ExportVolume, Frame, ImportVolume, RemoveVolume
 from orlop.server import trials
 from orlop.server.channels import Channel
 from orlop.server.load import next_part
-from orlop.server.routing import Call, Routes
+from orlop.server.routing import Call, Routes, Streams
 
 routes = Routes()
 
@@ -28,11 +29,15 @@ _CHUNK_BYTES = 2**18
 
 @routes.add("GET", "/blobs/{digest}", role="deployer")
 async def has_blob(call: Call) -> dict[str, bool]:
+    """Ask whether a blob has been uploaded."""
     return {"present": call.server.blobs.touch(call.path("digest"))}
 
 
 @routes.add("PUT", "/blobs/{digest}", role="deployer")
-async def put_blob(call: Call) -> dict[str, bool]:
+async def put_blob(
+    call: Call,
+) -> Annotated[dict[str, bool], Streams(takes="application/octet-stream", item=dict[str, bool])]:
+    """Upload a blob."""
     blobs, digest, size = call.server.blobs, call.path("digest"), call.request.content_length
     if size is None or size > MAX_BLOB_BYTES:
         raise Invalid(f"a blob needs a Content-Length, of at most {MAX_BLOB_BYTES >> 30} GiB")
@@ -50,6 +55,7 @@ async def put_blob(call: Call) -> dict[str, bool]:
 
 @routes.add("GET", "/volumes", role="viewer")
 async def list_volumes(call: Call) -> list[VolumeView]:
+    """List volumes."""
     await trials.refresh_volumes(call.server)
     found = await call.read(lambda state: list(state.volumes.values()))
     return [
@@ -63,7 +69,8 @@ async def _find(call: Call) -> Volume:
 
 
 @routes.add("GET", "/volumes/{volume}/data")
-async def export_volume(call: Call) -> web.StreamResponse:
+async def export_volume(call: Call) -> Annotated[web.StreamResponse, Streams("application/x-tar")]:
+    """Download a volume's data."""
     volume = await _find(call)
     async with call.server.channels.open(volume.node, ExportVolume(volume.name)) as channel:
         kind, data = await channel.receive()
@@ -75,7 +82,10 @@ async def export_volume(call: Call) -> web.StreamResponse:
 
 
 @routes.add("PUT", "/volumes/{volume}/data")
-async def import_volume(call: Call) -> msgspec.Raw:
+async def import_volume(
+    call: Call,
+) -> Annotated[msgspec.Raw, Streams(takes="application/x-tar", item=dict[str, str])]:
+    """Make a volume from a tar archive."""
     name, node = call.path("volume"), call.text("node")
     if not is_folder(name):
         check_name("a volume", name)
@@ -113,11 +123,13 @@ async def _send_body(call: Call, channel: Channel) -> None:
 
 @routes.add("POST", "/volumes/{volume}/forget")
 async def forget_volume(call: Call) -> msgspec.Raw:
+    """Give up a volume's data, so that its tasks may run elsewhere."""
     return await call.write(lambda state: volumes.forget(state, call.path("volume"), call.text("node")))
 
 
 @routes.add("DELETE", "/volumes/{volume}")
 async def remove_volume(call: Call) -> msgspec.Raw:
+    """Remove a volume."""
     volume = await _find(call)
     await call.read(lambda state: volumes.check_unused(state, volume))
     if volume.used_by:

@@ -1,0 +1,66 @@
+"""What the dashboard and `orlop top` need beyond the other routes."""
+
+import asyncio
+import gzip
+from typing import Annotated
+
+import msgspec
+from aiohttp import hdrs, web
+
+from orlop.control import sign_ins, users
+from orlop.control.state import State
+from orlop.model.overview import Overview, Session
+from orlop.model.views import NewToken
+from orlop.pki.tokens import Ticket, hash_secret, new_secret
+from orlop.server.routing import Call, Routes
+
+routes = Routes()
+
+_WORTH_COMPRESSING_BYTES = 2**14
+
+
+@routes.add("GET", "/overview", role="viewer")
+async def overview(call: Call) -> Annotated[web.Response, Overview]:
+    """List pools, nodes and services, or those that have changed since a cursor."""
+    await call.server.survey.refresh()
+    return await _compressed(call, call.server.survey.since(call.text("cursor")))
+
+
+@routes.add("GET", "/usage", role="viewer")
+async def usage(call: Call) -> dict[str, dict[str, dict[str, float]]]:
+    """Get what nodes and services use."""
+    return {"nodes": {}, "services": {}}
+
+
+async def _compressed(call: Call, answer: object) -> web.Response:
+    body, headers = msgspec.json.encode(answer), {}
+    if len(body) > _WORTH_COMPRESSING_BYTES and "gzip" in call.request.headers.get(hdrs.ACCEPT_ENCODING, ""):
+        body, headers = await asyncio.to_thread(gzip.compress, body, 1), {"Content-Encoding": "gzip"}
+    return web.Response(body=body, content_type="application/json", headers=headers)
+
+
+@routes.add("POST", "/sign-ins", role="viewer")
+async def begin_sign_in(call: Call) -> NewToken:
+    """Make a code that signs a browser in, once."""
+    secret = new_secret()
+
+    def begin(state: State) -> NewToken:
+        call.authorize(state)
+        code = sign_ins.begin(state, call.token, hash_secret(secret))
+        return NewToken(str(Ticket(secret)), code.expires_at)
+
+    # Not through `call.write`, whose receipt would put the secret in the store.
+    return await call.server.writer.write(begin, call.token.name)
+
+
+@routes.add("POST", "/sign-ins/session", role="sign-in")
+async def finish_sign_in(call: Call) -> Session:
+    """Trade a sign-in code for a session."""
+    secret = new_secret()
+
+    def finish(state: State) -> Session:
+        call.authorize(state)
+        session = sign_ins.finish(state, call.token, hash_secret(secret))
+        return Session(users.shown_id(session), str(Ticket(secret)), session.expires_at)
+
+    return await call.server.writer.write(finish, call.token.name)

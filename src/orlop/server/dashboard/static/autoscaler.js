@@ -1,0 +1,5 @@
+import * as parts from "./parts.js";
+
+export function autoscalerPage() {
+  return parts.header("Autoscaler");
+}

@@ -1,0 +1,83 @@
+// Tables of tasks, and the reasons that the server gives for what it does.
+
+import { live, url } from "./api.js";
+import { now } from "./cluster.js";
+import { closeDialog, showDialog } from "./dialog.js";
+import { h } from "./dom.js";
+import { duration, number, plural, sentence, taskName } from "./format.js";
+import * as parts from "./parts.js";
+import { to } from "./route.js";
+import { table } from "./table.js";
+
+export const MOST_TASKS = 500;
+
+function stateOf(task) {
+  return task.state === "running" && ["starting", "unhealthy"].includes(task.health) ? task.health : task.state;
+}
+
+/** `other` is what tells these tasks apart: their "service" or their "node". */
+export function taskTable(tasks, other) {
+  if (!tasks.length) return parts.empty("There are no tasks.");
+  const text = (title, cell, more) => tasks.some(cell) && { title, cell, ...more };
+  const columns = [
+    other === "service" && {
+      title: "Service",
+      cell: (task) => parts.serviceLink({ app: task.app, name: task.service }),
+      sortBy: (task) => `${task.app}/${task.service}`,
+    },
+    { title: "Task", cell: taskName, sortBy: taskName, class: "whole" },
+    { title: "State", cell: (task) => parts.badge(stateOf(task)), sortBy: stateOf },
+    other === "node" && {
+      title: "Node",
+      cell: (task) => task.node && parts.link(to.node(task.node), task.node),
+      sortBy: (task) => task.node ?? "",
+      class: "whole",
+    },
+    { title: "For", cell: (task) => duration(now() - task.since), sortBy: (task) => -task.since, class: "number" },
+    { title: "Revision", cell: (task) => task.revision, sortBy: (task) => task.revision, class: "number" },
+    text("Restarts", (task) => task.attempt || "", { sortBy: (task) => task.attempt, class: "number" }),
+    text("GPUs", (task) => task.gpus.join(", ")),
+    text("Address", (task) => task.address, { class: "dim" }),
+    text("Note", (task) => task.message, { class: "dim wrap" }),
+    { title: h("span.unseen", "Actions"), cell: taskActions, class: "buttons" },
+  ];
+  const cut = `These are the first ${number(MOST_TASKS)}. All are listed by `;
+  return [table(columns, tasks, (task) => task.id), tasks.length >= MOST_TASKS && h(".paging.dim", cut, h("code", "orlop ps"))];
+}
+
+function taskActions(task) {
+  const title = `Why ${taskName(task)} is as it is`;
+  const view = () =>
+    h(
+      ".body",
+      h("h2", title),
+      parts.once(live(url`/tasks/${task.id}/why`), (why) => [
+        h("p", sentence(why.summary)),
+        why.tasks.map((placed) => h("p", `It is on ${placed.task.node}: ${placed.reason}.`)),
+        reasons(why),
+      ]),
+      h(".actions", parts.button("Close", closeDialog)),
+    );
+  return [
+    parts.button("Why", () => showDialog(title, view), { "aria-label": `Why ${taskName(task)}` }),
+    task.node && h("a.button", { href: to.logs(task.app, task.service, task.id) }, "Logs"),
+  ];
+}
+
+/** The details of a `Why`. Those about placement come as data too, and are drawn. */
+export function reasons({ details, waiting }) {
+  const drawn = waiting ? /^(turned away|nearest miss|to make it fit):/ : /^$/;
+  const rest = details.filter((line) => !drawn.test(line));
+  const most = Math.max(...(waiting?.rejections ?? []).map((rejection) => rejection.nodes));
+  const rejection = ({ nodes, text }) => [
+    h(".meter", h(".warn", { style: { width: parts.width(nodes, most) } })),
+    h("span", h("strong", plural(nodes, "node")), ` ${text}`),
+  ];
+  const nearest = waiting?.nearest;
+  return parts.facts([
+    ["Turned away", waiting?.rejections.length && h(".rejections", waiting.rejections.map(rejection))],
+    ["Nearest miss", nearest && [parts.link(to.node(nearest.node), nearest.node), ` ${nearest.obstacles.map((one) => one.text).join(" and ")}`]],
+    ["To make it fit", waiting?.fixes.map((fix) => h("div", sentence(fix)))],
+    ["Details", rest.length && h("ul.lines", rest.map((line) => h("li", line)))],
+  ]);
+}
