@@ -33,7 +33,7 @@ async def halt(config: Config) -> None:
         specs = {
             key: bundles[task.revision].spec for key, task in memory.tasks.items() if task.revision in bundles
         }
-        for name, driver in make_drivers(config, identity.owner, "127.0.0.1", _no_blob).items():
+        for name, driver in make_drivers(config, identity.owner, "127.0.0.1", no_blob).items():
             try:
                 await driver.open()
                 found = [item.task_id for item in await driver.survey()]
@@ -56,7 +56,7 @@ async def _halt_task(driver: Driver, task_id: str, task: LocalTask | None, spec:
         await driver.remove(task_id)
 
 
-def _no_blob(digest: str) -> AsyncIterator[bytes]:
+def no_blob(digest: str) -> AsyncIterator[bytes]:
     raise Unavailable("there is no server to fetch from")
 
 

@@ -44,6 +44,10 @@ def save_identity(directory: Path, identity: Identity) -> None:
     write_private(directory / "identity.json", msgspec.json.encode(identity))
 
 
+def forget_identity(directory: Path) -> None:
+    (directory / "identity.json").unlink(missing_ok=True)
+
+
 def new_identity(directory: Path, name: str, machine_id: str, join: Ticket) -> Identity:
     # The owner is derived, not drawn, so that an agent whose folder was lost still knows its own orphans.
     source = "\n".join((machine_id, str(directory.resolve()), name, join.fingerprint))

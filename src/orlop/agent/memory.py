@@ -84,6 +84,10 @@ class MemoryFiles:
             )
             self._saved[path] = copy
 
+    def forget(self) -> None:
+        for path in (self._tasks, self._bundles):
+            path.unlink(missing_ok=True)
+
     def _read(self, path: Path, kind: type[T]) -> T | None:
         try:
             header = msgspec.msgpack.decode(path.read_bytes(), type=_Header)
