@@ -115,7 +115,8 @@ def test_a_node_that_reboots_without_the_server_brings_its_tasks_back(app, clust
 
 
 def test_a_cut_off_nodes_tasks_are_replaced_and_then_stopped(lab):
-    with Cluster(lab, port=7401, server_flags=["--suspect-after", "2", "--lost-after", "4"]) as cluster:
+    flags = ["--suspect-after", "2", "--lost-after", "4"]
+    with Cluster(lab, port=7401, server_flags=flags, network="none") as cluster:
         app = App(cluster, "cut")
         deploy(app, 3)
         stranded, others = app.runs("h3"), app.runs("h1", "h2")

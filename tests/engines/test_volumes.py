@@ -109,7 +109,7 @@ def test_a_bad_import_leaves_no_volume(app, cluster):
 
 def test_a_node_with_data_is_not_removed_and_its_task_waits(lab, web):
     flags = ["--suspect-after", "2", "--lost-after", "4"]
-    with Cluster(lab, hosts=lab.hosts[:2], port=7420, server_flags=flags) as cluster:
+    with Cluster(lab, hosts=lab.hosts[:2], port=7420, server_flags=flags, network="none") as cluster:
         app = App(cluster, "pinned")
         deploy_db(app, web)
         old = app.task("db")["node"]

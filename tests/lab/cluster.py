@@ -60,11 +60,13 @@ class Cluster:
     """Its nodes are named after `hosts`, which are all the lab's unless given.
 
     `agent_flags` is a list for all agents, or a mapping from a host's name to a list. Several clusters may
-    share a lab if each has its own `port`.
+    share a lab if each has its own `port`. A host is on one cluster's network at most, so the others need
+    `network="none"`, unless they have a single node.
     """
 
-    def __init__(self, lab, *, hosts=None, port=7400, server_flags=(), agent_flags=()):
+    def __init__(self, lab, *, hosts=None, port=7400, server_flags=(), agent_flags=(), network=None):
         self.lab = lab
+        self._network = network
         self.directory = Path(tempfile.mkdtemp(prefix="cluster-", dir=lab.directory))
         self.directory.chmod(0o755)
         listen = ["--listen", f"{lab.hub.address}:{port}"]
@@ -78,6 +80,8 @@ class Cluster:
     def __enter__(self):
         try:
             self.start_server()
+            if self._network:
+                self.orlop("network", "set", "--mode", self._network)
             # A copy, so that the agents get no new token from a server whose folder a test has deleted.
             (self.directory / "join.token").write_text((self.server.directory / "join.token").read_text())
             self.start_agents(*self.agents)

@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from typing import IO
 
 from orlop.agent.config import Config
@@ -17,7 +18,7 @@ from orlop.model.files import claim_folder
 from orlop.model.units import plural
 
 
-async def leave(config: Config, *, force: bool) -> str:
+async def leave(config: Config, force: bool) -> str:
     """Returns the node's name. If it fails part of the way, it can be run again."""
     identity = load_identity(config.directory)
     if identity is None:
@@ -26,8 +27,9 @@ async def leave(config: Config, *, force: bool) -> str:
         )
     files, network = MemoryFiles(config.directory), config.directory / "network"
     with _claim(config):
-        running = [task for task in files.load()[0].tasks.values() if not task.finished]
-    if running and not force:
+        tasks = files.load()[0].tasks.values()
+    config = replace(config, drivers=tuple(dict.fromkeys((*config.drivers, *(t.driver for t in tasks)))))
+    if (running := [task for task in tasks if not task.finished]) and not force:
         raise Conflict(
             f"{identity.name} still has {plural(len(running), 'task')}",
             f"Start its agent and run `orlop node drain {identity.name}`, or pass --force to stop them.",

@@ -52,6 +52,8 @@ _SECTIONS = {
         "node": ("nodes", "List and manage nodes"),
         "pool": ("pools", "List and manage pools"),
         "hook": ("hooks", "List and manage hooks, which are called as tasks come and go"),
+        "network": ("network", "Show and change the network that joins the nodes"),
+        "doctor": ("doctor", "Check the nodes, and say how to mend each fault"),
         "volume": ("volumes", "List, move and give up data"),
         "swarm": ("swarm", "Autoscale an existing Docker Swarm"),
     },

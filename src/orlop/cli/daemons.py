@@ -1,10 +1,12 @@
 """`orlop server` and `orlop agent`."""
 
 import asyncio
+import ipaddress
 import signal
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -143,7 +145,7 @@ def _announce(site: "Site", *, is_for_people: bool) -> None:
         say(f"To add a node, within a day, run on it:\n    orlop agent --join {token}")
 
 
-@click.command()
+@click.group(invoke_without_command=True)
 @click.option("--join", default="", metavar="TOKEN", envvar="ORLOP_JOIN_TOKEN", help="Needed the first time.")
 @click.option("--join-file", type=click.Path(path_type=Path), help="A file that holds that token.")
 @click.option("--join-wait", type=SECONDS, default=0, help="How long to wait for a server to join.")
@@ -168,6 +170,7 @@ def _announce(site: "Site", *, is_for_people: bool) -> None:
 @click.option(
     "--engine", metavar="URL", help="The container engine. By default, that of the `docker` command."
 )
+@click.option("--dns", metavar="ADDRESS", multiple=True, help="A DNS server for names outside the cluster.")
 @click.option(
     "--max-actions", type=click.IntRange(min=0), default=0, help="The most starts and stops at once."
 )
@@ -196,12 +199,45 @@ def agent(**flags: Any) -> None:
         labels=pairs(flags["label"]),
         drivers=tuple(drivers),
         engine=flags["engine"],
+        dns=tuple(map(_dns_server, flags["dns"])),
         max_actions=flags["max_actions"],
         min_free_disk_bytes=flags["min_free_disk"],
         forwarder_directory=flags["forwarder_dir"],
     )
     start_log(flags["log_format"], flags["log_level"])
-    _run(run_agent(config))
+    context = click.get_current_context()
+    if context.invoked_subcommand:
+        context.obj = config
+    else:
+        _run(run_agent(config))
+
+
+@agent.command()
+@click.option("--dir", "directory", type=_FOLDER, help="The agent's state. By default, ORLOP_HOME/agent.")
+@click.option("--force", is_flag=True, help="Stop the tasks that the node still has.")
+@click.pass_obj
+def leave(config: Any, directory: Path | None, force: bool) -> None:
+    """Take this machine out of its cluster. The agent must have been stopped.
+
+    It removes the node's tasks and identity, and every route, rule and interface that the agent added.
+    Volumes and images stay. Flags such as --engine go before `leave`.
+    """
+    from orlop.agent import leaving
+
+    async def work() -> None:
+        name = await leaving.leave(
+            replace(config, directory=(directory or config.directory).absolute()), force
+        )
+        say(f"{name} has left. To have the server forget it, run `orlop node rm {name}`.")
+
+    _run(work())
+
+
+def _dns_server(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text))
+    except ValueError:
+        raise Invalid(f"--dns takes an IP address, not {text!r}") from None
 
 
 def _address(text: str) -> str:

@@ -242,6 +242,20 @@ class Client:
     def remove_pool(self, pool: str) -> None:
         self._do("DELETE", path_of("pools", pool))
 
+    def network(self) -> views.NetworkView:
+        return self._http.get(path_of("network"), views.NetworkView)
+
+    def change_network(self, **settings: Any) -> None:
+        """The settings are mode, range, node_prefix, port, mtu, allow_public and publish_on."""
+        self._do("PATCH", path_of("network"), views.NetworkChange(**settings))
+
+    def discovery_token(self, ttl_s: float = 0) -> str:
+        body = views.DiscoveryTokenRequest(ttl_s)
+        return self._http.write("POST", path_of("discovery-tokens"), views.NewToken, body).token
+
+    def doctor(self, nodes: Sequence[str] = ()) -> list[views.Diagnosis]:
+        return self._http.get(path_of("doctor"), list[views.Diagnosis], {"node": list(nodes)})
+
     def me(self) -> UserView:
         return self._http.get(path_of("me"), UserView)
 

@@ -35,7 +35,7 @@ async def change_network(call: Call) -> msgspec.Raw:
 async def make_discovery_token(call: Call) -> NewToken:
     body = await call.body(DiscoveryTokenRequest)
     token = Token("", "discovery", call.token.name, tokens.expiry(body.ttl_s))
-    return NewToken(await tokens.issue(call.server, token, call.token.name), token.expires_at)
+    return await tokens.issue_once(call, token)
 
 
 @routes.add("GET", "/discovery/traefik", role="discovery")
