@@ -3,6 +3,13 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
+class VmSettings:
+    libvirt: str = ""  # A URI. Empty is the system's daemon for root, and otherwise the user's own.
+    emulate: bool = False
+    shared_directory: Path | None = None
+
+
+@dataclass(frozen=True)
 class Config:
     directory: Path
     join: str = field(default="", repr=False)
@@ -15,6 +22,7 @@ class Config:
     labels: dict[str, str] = field(default_factory=dict)
     drivers: tuple[str, ...] = ("docker",)
     engine: str | None = None
+    vm: VmSettings = VmSettings()
     dns: tuple[str, ...] = ()  # Servers for names outside the cluster, in place of the machine's own.
     max_actions: int = 0
     min_free_disk_bytes: int = 500 * 2**20
