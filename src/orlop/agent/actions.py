@@ -65,6 +65,7 @@ class Actions:
         act = {
             Action.START: self._start,
             Action.WATCH: self._watch,
+            Action.FREEZE: self._freeze,
             Action.STOP: self._stop,
             Action.REMOVE: self._remove,
         }
@@ -109,7 +110,9 @@ class Actions:
 
     async def _watch(self, task: LocalTask) -> None:
         spec = self._supervisor.spec(task)
-        check = effective_check(spec.task.health, task.image_health) if spec else None
+        check = (
+            effective_check(spec.task.health, task.image_health) if spec and not task.status.paused else None
+        )
         prober = (
             asyncio.create_task(self._probe(task, check)) if check and task.driver in self._drivers else None
         )
@@ -138,11 +141,38 @@ class Actions:
                 )
                 self._changed()
 
+    async def _freeze(self, task: LocalTask) -> None:
+        freeze = task.freeze
+
+        async def attempt(driver: Driver) -> str | OrlopError:
+            try:
+                async with self._permit:
+                    if freeze.kind == "suspend":
+                        return await driver.suspend(task.id)
+                    await (driver.pause if freeze.kind else driver.unpause)(task.id)
+            except Unavailable:
+                raise  # It may or may not have been done, so it must be asked for again.
+            except OrlopError as error:
+                return error
+            return ""
+
+        if freeze.kind and (spec := self._supervisor.spec(task)):
+            await self._network.leave_rotation(task.id, spec)
+        outcome = await self._insist(task, attempt)
+        if isinstance(outcome, str):
+            self._supervisor.frozen(task.id, freeze, outcome, time.monotonic())
+        else:
+            cause = str(outcome or f"the {task.driver} driver is not enabled on this node")
+            self._supervisor.could_not_freeze(task.id, freeze, cause, time.monotonic())
+
     async def _stop(self, task: LocalTask) -> None:
         spec = self._supervisor.spec(task)
         signal, grace_s = (spec.task.stop_signal, spec.task.stop_grace_s) if spec else ("", 10)
         if spec:
             await self._network.leave_rotation(task.id, spec)
+        if spec and spec.task.pre_stop and task.status.paused and task.driver in self._drivers:
+            with suppress(OrlopError):
+                await self._drivers[task.driver].unpause(task.id)
         for hook in spec.task.pre_stop if spec and task.run_id and task.driver in self._drivers else ():
             try:
                 async with asyncio.timeout(grace_s):

@@ -51,8 +51,8 @@ async def halt(config: Config) -> None:
 
 async def _halt_task(driver: Driver, task_id: str, task: LocalTask | None, spec: ServiceSpec | None) -> None:
     await driver.stop(task_id, *((spec.task.stop_signal, spec.task.stop_grace_s) if spec else ("", 10)))
-    # Jobs keep their logs, and so do processes, whose remains clutter nobody's engine.
-    if not (task and spec and (spec.mode.is_job or task.driver == "process")):
+    # Jobs keep their logs, as do processes, whose remains clutter nobody's engine. Guests keep their disks.
+    if not (task and spec and (spec.mode.is_job or task.driver != "docker")):
         await driver.remove(task_id)
 
 

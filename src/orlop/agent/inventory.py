@@ -20,7 +20,8 @@ from orlop.pki.trust import is_loopback
 _ABSENCE_S = 30.0
 _ANSWER_S = 10.0
 _OPT_IN = {
-    "process": "it runs commands as the agent's user, so it is off unless the agent has --driver process"
+    "process": "it runs commands as the agent's user, so it is off unless the agent has --driver process",
+    "vm": "it is off unless the agent has --driver vm, or the local cluster has --libvirt",
 }
 
 log = structlog.get_logger()
@@ -37,6 +38,10 @@ def make_drivers(
             from orlop.agent.drivers.docker import DockerDriver
 
             drivers[name] = DockerDriver(site, config.engine)
+        elif name == "vm":
+            from orlop.agent.drivers.vm import VmDriver
+
+            drivers[name] = VmDriver(site, config.vm)
         else:
             from orlop.agent.drivers.process import ProcessDriver
 
@@ -117,6 +122,7 @@ class Inventory:
             | missing,
             engine_id=engine.id,
             engine_labels=dict(engine.labels),
+            guest_store=self._engines.get("vm", Engine()).guest_store,
             problem="low on disk" if self._check_disks() or cannot_save else "",
             warnings=(*machine.warnings, *warnings),
             version=__version__,

@@ -57,6 +57,8 @@ class Launcher:
             bundle.contents,
             bundle.login,
             task.fresh,
+            task.resumes,
+            task.freeze.kind == "pause",
         )
 
     def _values(self, task: LocalTask) -> dict[str, str]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from orlop.model.errors import Invalid
 from orlop.model.files import write_private
 from orlop.model.spec import HealthCheck
-from orlop.model.status import FINISHED, Desired, Failure, TaskStatus
+from orlop.model.status import FINISHED, Desired, Failure, Freeze, TaskStatus
 from orlop.model.wire import Bundle, Fence
 
 T = TypeVar("T")
@@ -32,6 +32,8 @@ class LocalTask(Struct, frozen=True, omit_defaults=True):
     slot: int = 0
     devices: tuple[int, ...] = ()
     desired: Desired = Desired.RUN
+    freeze: Freeze = Freeze()
+    resumes: str = ""
     is_stranger: bool = False
     run_id: str = ""  # Of its latest start. `started_at` is on the monotonic clock of that boot.
     boot_id: str = ""
@@ -45,6 +47,13 @@ class LocalTask(Struct, frozen=True, omit_defaults=True):
     @property
     def finished(self) -> bool:
         return self.status.state in FINISHED
+
+    @property
+    def awaits_freeze(self) -> bool:
+        """One that was never paused by order is left as it is found."""
+        kind = self.freeze.kind
+        is_due = kind == "suspend" or (kind == "pause") != self.status.paused
+        return is_due and self.freeze.number > self.status.failed_freeze
 
 
 class Memory(Struct, omit_defaults=True):

@@ -55,7 +55,7 @@ def after(task: LocalTask, spec: ServiceSpec | None, ending: Ending, ran_s: floa
         return replace(task, status=TaskStatus(TaskState.COMPLETED, was.attempt, was.serial, exit_code=0)), 0
     if (
         policy is None
-        or ending.failure == "time-limit"
+        or ending.failure in ("time-limit", "resume")
         or (policy.condition == "no" and not ending.is_blameless)
     ):
         return replace(task, status=status), 0

@@ -17,7 +17,7 @@ from orlop.agent.restarts import Ending
 from orlop.model.errors import Conflict
 from orlop.model.node import Stranger
 from orlop.model.spec import ServiceSpec
-from orlop.model.status import FINISHED, Desired, Health, TaskState, TaskStatus
+from orlop.model.status import FINISHED, Desired, Freeze, Health, TaskState, TaskStatus
 from orlop.model.units import format_duration
 from orlop.model.wire import Assignment, Bundle, Fence, Orders, Report
 
@@ -25,6 +25,7 @@ from orlop.model.wire import Assignment, Bundle, Fence, Orders, Report
 class Action(Enum):
     START = "start"  # Ends in `started` or `could_not_start`.
     WATCH = "watch"  # Gives `health_changed`, and ends in `exited`.
+    FREEZE = "freeze"  # Pauses, unpauses or suspends. Ends in `frozen` or `could_not_freeze`.
     STOP = "stop"  # Ends in `stopped`.
     REMOVE = "remove"  # Ends in `removed`.
 
@@ -129,10 +130,33 @@ class Supervisor:
             self._advance(task_id, now)
 
     def could_not_start(self, task_id: str, message: str, now: float, *, is_blameless: bool = False) -> None:
-        if self._finish(task_id, Action.START):
-            self._end(
-                task_id, Ending("start", f"it could not start: {message}", is_blameless=is_blameless), now
+        if not self._finish(task_id, Action.START):
+            return
+        task = self.tasks[task_id]
+        if task.resumes and not task.run_id:
+            ending = Ending("resume", message)
+        else:
+            ending = Ending("start", f"it could not start: {message}", is_blameless=is_blameless)
+        self._end(task_id, ending, now)
+
+    def frozen(self, task_id: str, freeze: Freeze, saved_in: str, now: float) -> None:
+        if not self._finish(task_id, Action.FREEZE):
+            return
+        if freeze.kind == "suspend":
+            task = self.tasks[task_id]
+            status = TaskStatus(
+                TaskState.SUSPENDED, task.status.attempt, task.status.serial, saved_in=saved_in
             )
+            self.tasks[task_id] = replace(task, status=status)
+            self._report(task_id)
+        else:
+            self._report(task_id, paused=freeze.kind == "pause")
+        self._advance(task_id, now)
+
+    def could_not_freeze(self, task_id: str, freeze: Freeze, message: str, now: float) -> None:
+        if self._finish(task_id, Action.FREEZE):
+            self._report(task_id, failed_freeze=freeze.number, freeze_error=message)
+            self._advance(task_id, now)
 
     def exited(self, task_id: str, exit: Exit, output: str, now: float) -> None:
         if self._finish(task_id, Action.WATCH):
@@ -155,7 +179,9 @@ class Supervisor:
         if task.desired is Desired.RUN:
             self._end(task_id, Ending(task.ending, task.status.message, output=output), now)
         else:
-            self._report(task_id, state=TaskState.STOPPED, health="", pid=0, ip="", endpoints=())
+            self._report(
+                task_id, state=TaskState.STOPPED, health="", pid=0, ip="", endpoints=(), paused=False
+            )
             self._advance(task_id, now)
 
     def removed(self, task_id: str) -> None:
@@ -189,6 +215,8 @@ class Supervisor:
             revision=order.revision if bundle else task.revision,
             slot=order.slot,
             devices=order.devices,
+            freeze=order.freeze,
+            resumes=order.resumes,
             desired=Desired.REMOVE if task.desired is Desired.REMOVE else order.desired,
             is_stranger=False,
         )
@@ -218,7 +246,8 @@ class Supervisor:
         spec, started = self.spec(task), found.started if found else None
         is_running = bool(found and started and not found.exit)
         was_up = task.status.state in (TaskState.RUNNING, TaskState.STOPPING)
-        if task.finished or task.desired is not Desired.RUN:
+        # One that was being suspended may have been saved, and must then not be booted afresh.
+        if task.finished or task.desired is not Desired.RUN or (was_up and task.freeze.kind == "suspend"):
             pass
         elif not is_running and task.boot_id != self._boot_id and spec and not spec.mode.is_job:
             # However it seemed to end, it was the node going down that ended it.
@@ -249,6 +278,7 @@ class Supervisor:
             endpoints=started.endpoints,
             image_volumes=started.image_volumes,
             warning=started.warning,
+            paused=started.paused,
         )
 
     def _end(self, task_id: str, ending: Ending, now: float) -> None:
@@ -276,6 +306,9 @@ class Supervisor:
             if state is not TaskState.STOPPING:
                 self._report(task_id, state=TaskState.STOPPING)
             self._instruct(Action.STOP, task_id)
+        elif state is TaskState.RUNNING and (self._doing.get(task_id) is Action.FREEZE or task.awaits_freeze):
+            self._alarms.pop(task_id, None)
+            self._instruct(Action.FREEZE, task_id)
         elif state in (TaskState.RUNNING, TaskState.STOPPING):
             self._instruct(Action.WATCH, task_id)
             self._mind_the_time(task, now)

@@ -61,6 +61,8 @@ class Launch:
     contents: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # By File.content.
     login: RegistryLogin | None = field(default=None, repr=False)
     fresh: bool = False  # Discard what earlier attempts changed outside their mounts.
+    resumes: str = ""  # Its first start carries on the guest that this task was when it was suspended.
+    paused: bool = False  # It is to be paused once started, so a driver that can may start it so.
     # These are given to `start`, and only for a task that is on the cluster's network.
     address: str = ""  # A container's.
     guest: GuestLink | None = None
@@ -75,6 +77,7 @@ class Started:
     image_health: HealthCheck | None = None  # The image's own check, which the agent runs.
     warning: str = ""  # What could not be honoured, such as a limit.
     image_volumes: tuple[str, ...] = ()  # Named volumes made for the VOLUMEs that the image declares.
+    paused: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,7 @@ class Engine:
     id: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     data_directory: Path | None = None  # Its disk is watched for space.
+    guest_store: str = ""  # Equal for drivers that can resume what each other has suspended.
 
 
 class Driver(Protocol):
@@ -164,6 +168,18 @@ class Driver(Protocol):
 
     async def stop(self, task_id: str, signal: str, grace_s: float) -> None:
         """Signals (empty: the usual signal), kills all of it after the grace, and returns once it is over."""
+
+    async def pause(self, task_id: str) -> None:
+        """Freezes all of it. It still counts as running, and `stop` wakes it. A refusal is a `Conflict`."""
+
+    async def unpause(self, task_id: str) -> None: ...
+
+    async def suspend(self, task_id: str) -> str:
+        """Saves a guest's memory and ends its run. After a `Conflict` it runs on as it was.
+
+        Returns the `guest_store` that has the memory, or nothing if only this driver does. It is good for one
+        resume, and `remove` deletes it.
+        """
 
     async def remove(self, task_id: str) -> None:
         """Kills it and deletes its remains, logs included. Volumes stay."""

@@ -46,6 +46,10 @@ class Container:
         return bool(self._state["Running"]) or self._state["Status"] in ("paused", "stopping")
 
     @property
+    def paused(self) -> bool:
+        return bool(self._state["Status"] == "paused")
+
+    @property
     def has_run(self) -> bool:
         return self.running or time_ns(self._state["StartedAt"]) > 0
 
@@ -73,6 +77,7 @@ class Container:
             image_health=self.record.image_health,
             image_volumes=self.record.image_volumes,
             warning="; ".join(warnings),
+            paused=self.paused,
         )
 
     def found(self) -> Found:

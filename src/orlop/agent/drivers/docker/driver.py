@@ -89,6 +89,9 @@ class DockerDriver:
         container = await Container.inspect(self._open.api, await self._open.tasks.container_id(task_id))
         if container is None or not container.running:
             return
+        if container.paused:
+            with suppress(Conflict):
+                await self.unpause(task_id)
         if await self._end(container.id, signal or container.stop_signal, grace_s):
             return
         if not await self._end(container.id, "SIGKILL", _KILL_TIMEOUT_S):
@@ -96,6 +99,15 @@ class DockerDriver:
                 f"the container {container.id[:12]} still runs after SIGKILL",
                 "It may be stuck on a disk or a device; see the engine's log and the kernel's",
             )
+
+    async def pause(self, task_id: str) -> None:
+        await self._set_paused(task_id, True)
+
+    async def unpause(self, task_id: str) -> None:
+        await self._set_paused(task_id, False)
+
+    async def suspend(self, task_id: str) -> str:
+        raise Conflict("only a guest can be suspended, and this is a container")
 
     async def remove(self, task_id: str) -> None:
         await self._open.tasks.remove(task_id)
@@ -115,8 +127,11 @@ class DockerDriver:
                 self._open.api, await self._open.tasks.container_id(task_id), command
             )
         except Refused as error:
-            if not (await self._existing(task_id)).running:
-                raise Conflict(f"the task {task_id} is not running") from error
+            container = await self._existing(task_id)
+            if container.paused or not container.running:
+                raise Conflict(
+                    f"the task {task_id} is {'paused' if container.paused else 'not running'}"
+                ) from error
             raise
 
     async def volumes(self) -> list[VolumeReport]:
@@ -160,6 +175,18 @@ class DockerDriver:
         if container is None:
             raise NotFound(f"the container of the task {task_id} has been removed")
         return container
+
+    async def _set_paused(self, task_id: str, paused: bool) -> None:
+        container = await self._existing(task_id)
+        if not container.running:
+            raise Conflict(f"the task {task_id} is not running")
+        try:
+            if container.paused != paused:
+                await self._open.api.call(
+                    "POST", route("containers", container.id, "pause" if paused else "unpause")
+                )
+        except Refused as error:  # As by a rootless engine on cgroup v1, which has no freezer.
+            raise Conflict(error.message) from error
 
     async def _wait(self, container_id: str) -> Exit:
         connection = self._open

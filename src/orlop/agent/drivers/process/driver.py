@@ -71,6 +71,15 @@ class ProcessDriver:
             task_id, view, signal_number(signal) if signal else view["marks"]["stop_signal"], grace_s
         )
 
+    async def pause(self, task_id: str) -> None:
+        await self._set_paused(task_id, True)
+
+    async def unpause(self, task_id: str) -> None:
+        await self._set_paused(task_id, False)
+
+    async def suspend(self, task_id: str) -> str:
+        raise Conflict("only a guest can be suspended, and this is a process")
+
     async def remove(self, task_id: str) -> None:
         if NAME.fullmatch(task_id):
             await self._to_the_end(self._remove(task_id))
@@ -205,6 +214,10 @@ class ProcessDriver:
                     await self._link.until_over(task_id, view["run_id"])
             signal, grace_s = SIGKILL, 0
 
+    async def _set_paused(self, task_id: str, paused: bool) -> None:
+        await self._view(task_id)
+        await self._link.tell("pause", task=task_id, paused=paused)
+
     async def _delete_folder(self, task_id: str) -> None:
         with _disk_errors("delete the task's files"):
             await asyncio.to_thread(delete, self._folder(task_id))
@@ -242,7 +255,7 @@ def _started(view: View) -> Started:
         for target, protocol, wish, host_ip in marks["endpoints"]
     )
     warning = "; ".join(filter(None, (view["warning"], marks["warning"])))
-    return Started(view["run_id"], endpoints, view["pid"], warning=warning)
+    return Started(view["run_id"], endpoints, view["pid"], warning=warning, paused=view["paused"])
 
 
 def _exit(view: View) -> Exit | None:

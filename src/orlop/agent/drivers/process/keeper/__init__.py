@@ -11,6 +11,7 @@ has that `id`, and an `error` if it failed.
     hello    the protocol, the keeper's pid and a View of each task; from then on each change is sent too
     start    a Start; answered once the program runs
     stop     signals a task, and kills it after the grace; its end comes as a change
+    pause    stops or continues all of a task's processes, as `paused` says
     forget   drops a task that has ended
     execute  runs a command on the three descriptors sent along, and later sends its `code`. It has a
              connection to itself, and is killed when that closes.
@@ -80,3 +81,4 @@ class View(TypedDict):
     warning: str
     marks: dict[str, Any]
     ending: Ending | None
+    paused: bool

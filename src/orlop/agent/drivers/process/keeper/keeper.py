@@ -17,6 +17,7 @@ from .spawn import Child
 
 # Nothing tells us when a process ends that is not our child, so while we wait for one, we look.
 _LOOK_INTERVAL_S = 0.25
+_MOST_PAUSE_ROUNDS = 50
 
 
 class _Command(NamedTuple):
@@ -101,6 +102,8 @@ class Keeper:
                     reply = self._start(caller, request)
                 case "stop":
                     reply = self._stop(request)
+                case "pause":
+                    reply = self._pause(request)
                 case "forget":
                     reply = self._forget(request["task"])
                 case "execute":
@@ -138,6 +141,31 @@ class Keeper:
             self._look_at = 0
         return {}
 
+    def _pause(self, request: Message) -> Message | None:
+        run = self._active.get(request["task"])
+        if run is None or run.command_over:
+            return _conflict(f"task {request['task']} is not running")
+        if not request["paused"]:
+            run.unpause()
+        elif not self._stop_family(run):
+            run.unpause()
+            return _conflict("some of its processes cannot be stopped, being another user's or too many")
+        self._announce(run.task)
+        return {}
+
+    def _stop_family(self, run: Run) -> bool:
+        """One may fork just before the signal reaches it, so this goes on until no new one turns up."""
+        run.paused = True
+        stopped: set[tuple[int, int]] = set()
+        for _ in range(_MOST_PAUSE_ROUNDS):
+            families.refresh(Table(processes.all_pids()), run)
+            if not (new := [member for member in run.family.items() if member not in stopped]):
+                return True
+            if not all(processes.send(pid, start, signal.SIGSTOP) for pid, start in new):
+                break
+            stopped.update(new)
+        return False
+
     def _forget(self, task: str) -> Message | None:
         if task in self._active:
             raise ValueError(f"task {task} still runs")
@@ -151,7 +179,9 @@ class Keeper:
     def _execute(self, caller: Connection, request: Message) -> Message | None:
         run = self._active.get(request["task"])
         if run is None or run.command_over:
-            return {"error": {"code": "conflict", "message": f"task {request['task']} is not running"}}
+            return _conflict(f"task {request['task']} is not running")
+        if run.paused:
+            return _conflict(f"task {request['task']} is paused")
         own = run.facts["request"]["program"]
         program = Program(
             argv=request["argv"],
@@ -237,6 +267,10 @@ class Keeper:
                 del self._active[run.task]
                 self._dead_cgroups += [path for path in run.facts["cgroups"] if not cgroups.remove(path)]
                 self._announce(run.task)
+
+
+def _conflict(message: str) -> Message:
+    return {"error": {"code": "conflict", "message": message}}
 
 
 def _refusal(message: str, hint: str = "") -> Message:

@@ -15,6 +15,7 @@ class Process(NamedTuple):
     parent: int
     session: int
     alive: bool
+    stopped: bool
 
 
 def boot_id() -> str:
@@ -29,12 +30,17 @@ def look_up(pid: int) -> Process | None:
         return None
     # A process whose first thread has ended looks like a zombie, though its other threads run.
     alive = fields[0] not in b"ZX" or int(fields[17]) > 1
-    return Process(pid, int(fields[19]), int(fields[1]), int(fields[3]), alive)
+    return Process(pid, int(fields[19]), int(fields[1]), int(fields[3]), alive, fields[0] == b"T")
 
 
 def is_alive(pid: int, start: int) -> bool:
     process = look_up(pid)
     return process is not None and process.start == start and process.alive
+
+
+def is_stopped(pid: int, start: int) -> bool:
+    process = look_up(pid)
+    return process is not None and process.start == start and process.stopped
 
 
 def all_pids() -> list[int]:

@@ -11,6 +11,7 @@ from functools import partial
 from . import RECORD, ROOT_VARIABLE, TASKS, Ending, Start, User, View, cgroups, ports, processes, record
 from .logs import LogWriter
 from .loop import Loop
+from .processes import Table
 from .record import Record
 from .spawn import Child
 
@@ -28,6 +29,7 @@ class Run:
         self.family = {self.pid: facts["start"]}  # The processes known to be its own, with their start times.
         self.session: int | None = self.pid  # None if that number may since have gone to a stranger.
         self.adopted = False  # It is not our child, so we hear of neither its exit nor its orphans.
+        self.paused = False
         self.command_over = False
         self.code: int | None = None
         self.kill_at: float | None = None
@@ -80,6 +82,7 @@ class Run:
         self.adopted = True
         if not self.is_alive():
             self.session = None
+        self.paused = processes.is_stopped(self.pid, self.facts["start"])
         for wish, port in zip(self.facts["request"]["ports"], self.facts["ports"], strict=True):
             if claim := ports.claim(wish["protocol"], port):
                 self._claims.append(claim)
@@ -95,6 +98,7 @@ class Run:
             warning=self.facts["warning"],
             marks=request["marks"],
             ending=self.ending,
+            paused=self.paused and not self.ending,
         )
 
     def is_alive(self) -> bool:
@@ -105,6 +109,11 @@ class Run:
         deadline = time.monotonic() + grace_s
         self.kill_at = deadline if self.kill_at is None else min(self.kill_at, deadline)
         self._stop_signal = number
+
+    def unpause(self) -> None:
+        self.paused = False
+        for pid, start in Table(processes.all_pids()).family(self.family).items():
+            processes.send(pid, start, signal.SIGCONT)
 
     def command_ended(self, code: int | None) -> None:
         self.command_over, self.code = True, code
@@ -119,6 +128,8 @@ class Run:
             self._signal_sent = self._stop_signal
             for pid, start in self.family.items():
                 processes.send(pid, start, self._stop_signal)
+            if self.paused:
+                self.unpause()
         if time.monotonic() >= self.kill_at:
             for pid, start in list(self.family.items()):
                 if not processes.send(pid, start, signal.SIGKILL):
