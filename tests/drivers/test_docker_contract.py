@@ -2,16 +2,27 @@ import time
 
 import pytest
 
-from tests.drivers.contract import IDLE, PATIENCE_S, DriverContract, log_of, printed, run, text_of
+from tests.drivers.contract import (
+    IDLE,
+    PATIENCE_S,
+    Commands,
+    Folders,
+    Lifecycle,
+    Output,
+    log_of,
+    printed,
+    run,
+    text_of,
+)
 from tests.drivers.docker_fixtures import OnBothEngines
 
 pytestmark = pytest.mark.slow
 
 
-class TestContract(OnBothEngines, DriverContract):
-    async def test_after_ns_resumes_behind_a_line(self, driver, task, host):
+class TestContract(OnBothEngines, Lifecycle, Output, Commands, Folders):
+    async def test_after_ns_resumes_behind_a_line(self, driver, task, program, host):
         if host.engine == "docker":
-            return await super().test_after_ns_resumes_behind_a_line(driver, task)
+            return await super().test_after_ns_resumes_behind_a_line(driver, program)
         # Podman stamps whole seconds, so its times cannot be held against the clock. Resuming must work.
         launch = task(f"trap 'echo a; echo b; echo c; exit' TERM; {IDLE}")
         await run(driver, launch)

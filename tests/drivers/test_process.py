@@ -64,5 +64,5 @@ class ProcessFixtures(contract.DriverFixtures):
         return TaskSpec(driver="process")
 
 
-class TestContract(ProcessFixtures, contract.DriverContract):
+class TestContract(ProcessFixtures, contract.Lifecycle, contract.Output, contract.Commands, contract.Folders):
     pass
