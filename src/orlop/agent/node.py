@@ -19,6 +19,7 @@ from orlop.agent.memory import MemoryFiles
 from orlop.agent.network.network import Network
 from orlop.agent.projects import Projects
 from orlop.agent.supervisor import Supervisor
+from orlop.agent.usage import SAMPLE_S, Sampler
 from orlop.model.errors import OrlopError, Unavailable
 from orlop.model.node import NodeFacts, VolumeReport
 from orlop.model.wire import Orders, Report
@@ -109,6 +110,7 @@ class Node:
             group.create_task(self._keep_flushing())
             group.create_task(self._keep_looking())
             group.create_task(self._keep_pruning())
+            group.create_task(self._keep_sampling())
             group.create_task(self._network.run())
 
     async def close(self) -> None:
@@ -155,6 +157,13 @@ class Node:
         while True:
             await asyncio.sleep(_LOOK_AROUND_S)
             await self.look_around()
+
+    async def _keep_sampling(self) -> None:
+        sampler = Sampler(self.supervisor, self._inventory.open)
+        while True:
+            await asyncio.sleep(SAMPLE_S)
+            if (usage := await sampler.sample()) and self._listener:
+                self._listener(Report(usage=usage))
 
     async def _keep_pruning(self) -> None:
         while True:

@@ -111,13 +111,19 @@ def inspect(app: str, service: str, as_json: bool) -> None:
 
 @click.command()
 @app_option(required=False)
-@click.argument("subject", metavar="SERVICE|TASK|NODE")
+@click.argument("subject", metavar="SERVICE|TASK|NODE|POOL")
 @click.option("--node", "is_node", is_flag=True, help="It is a node, though a service has that name too.")
+@click.option(
+    "--pool", "is_pool", is_flag=True, help="It is a pool, though something else has that name too."
+)
 @json_option
-def why(app: str, subject: str, is_node: bool, as_json: bool) -> None:
-    """Explain why something waits, or why it is where it is."""
+def why(app: str, subject: str, is_node: bool, is_pool: bool, as_json: bool) -> None:
+    """Explain why something waits or is where it is, or why a pool does or does not grow or shrink."""
     client = Client()
-    answer = client.why_node(subject) if is_node else _find(client, app, subject)
+    if is_node or is_pool:
+        answer = client.why_pool(subject) if is_pool else client.why_node(subject)
+    else:
+        answer = _find(client, app, subject)
     if as_json:
         show_json(answer)
         return
@@ -144,6 +150,8 @@ def _find(client: Client, app: str, subject: str) -> Why:
     try:
         return client.why_service(apps[0], subject) if apps else client.why_node(subject)
     except NotFound:
+        if any(pool.name == subject for pool in client.pools()):
+            return client.why_pool(subject)
         raise NotFound(
-            f"there is no service, task or node {subject}", "See `orlop ls` and `orlop node ls`."
+            f"there is no service, task, node or pool {subject}", "See `orlop ls` and `orlop node ls`."
         ) from None

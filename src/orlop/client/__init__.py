@@ -22,8 +22,10 @@ from orlop.model.errors import (
     Unauthorized,
     Unavailable,
 )
+from orlop.model.scaling import ByCount, ByMemory, Group, MachineSpec, Scaling
 from orlop.model.spec import (
     AppSpec,
+    Autoscale,
     Dependency,
     Deployment,
     File,
@@ -44,6 +46,9 @@ from orlop.model.spec import (
 
 __all__ = [
     "AppSpec",
+    "Autoscale",
+    "ByCount",
+    "ByMemory",
     "Client",
     "Conflict",
     "ContainerOptions",
@@ -52,9 +57,11 @@ __all__ = [
     "Deployment",
     "File",
     "Forbidden",
+    "Group",
     "HealthCheck",
     "Invalid",
     "Limits",
+    "MachineSpec",
     "Mode",
     "Mount",
     "Network",
@@ -66,6 +73,7 @@ __all__ = [
     "Port",
     "RegistryLogin",
     "RestartPolicy",
+    "Scaling",
     "Schedule",
     "ServiceSpec",
     "TaskSpec",

@@ -1,5 +1,6 @@
 """Orlop's own keys, under `x-orlop`. They are public, so a key that is released stays."""
 
+import re
 from typing import Any
 
 from orlop.compose.problems import Place
@@ -41,6 +42,20 @@ class _Amount(Number):
         return int(value) if value.is_integer() else value
 
 
+class _Percentage(Number):
+    what = "a percentage such as 70%"
+
+    def read(self, node: Node, at: Place, reader: Reader) -> Any:
+        # A bare 70 could as well be meant for 0.7, or for cores.
+        if not (isinstance(node.value, str) and (found := _PERCENTAGE.fullmatch(node.value))):
+            raise self.mismatch(node, "Write it with its sign.")
+        return float(found[1])
+
+    def show(self, value: float, as_yaml: bool) -> Any:
+        return f"{value:g}%"
+
+
+_PERCENTAGE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?%", re.A)
 _NAMES = _Names(Text(loose=True), identity=str, single=True)
 _SWITCH = shown_empty(Boolean())
 _PORT = Integer(1, 65535)
@@ -81,6 +96,16 @@ SERVICE_EXTENSION = Record(
         ),
         "max_concurrent": Integer(0),
         "time_limit": Duration(),
+        "autoscale": Record(
+            {
+                "min": Integer(1),
+                "max": Integer(1),
+                "cpu": _Percentage(),
+                "memory": _Percentage(),
+                "window": Duration(),
+            },
+            required=("max",),
+        ),
     }
 )
 

@@ -14,7 +14,7 @@ from orlop.compose.task import durations
 from orlop.compose.tree import Map
 from orlop.model.constraints import STRATEGIES, parse_constraint
 from orlop.model.errors import Invalid
-from orlop.model.spec import PlacementSpec, RestartPolicy, Schedule, UpdatePolicy
+from orlop.model.spec import Autoscale, PlacementSpec, RestartPolicy, Schedule, UpdatePolicy
 
 _JOB_RETRIES = 3
 _CONDITIONS = {
@@ -153,6 +153,16 @@ def schedule(extension: Map, report: Report) -> Schedule | None:
     with report.catching(declared.at("time_zone")):
         _check_time_zone(declared.get("time_zone", "UTC"))
     return Schedule(cron, **declared.pick("time_zone overlap"))
+
+
+def autoscale(extension: Map, report: Report) -> Autoscale | None:
+    if "max" not in (declared := extension.map("autoscale")):
+        return None
+    return Autoscale(
+        targets={name: declared[name] / 100 for name in ("cpu", "memory") if name in declared},
+        **declared.pick(max_replicas="max", min_replicas="min"),
+        **durations(declared, report, window_s="window"),
+    )
 
 
 def _check_cron(cron: str) -> None:

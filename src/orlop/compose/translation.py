@@ -95,6 +95,7 @@ def _service(
         ),
         endpoint_mode=policies.choice(deploy, "endpoint_mode", ("vip", "dnsrr"), report),
         schedule=policies.schedule(extension, report),
+        autoscale=policies.autoscale(extension, report),
         **deploy.pick("labels"),
         **extension.pick("never_twice max_concurrent"),
         **durations(extension, report, time_limit_s="time_limit"),

@@ -36,6 +36,9 @@ def admit(state: State, services: list[Service]) -> list[str]:
 
 def _check_driver(state: State, driver: str) -> None:
     """With no nodes at all, work may be submitted ahead of them."""
+    for scaling in filter(None, (pool.scaling for pool in state.pools.values())):
+        if not scaling.types or any(kind.drivers is None or driver in kind.drivers for kind in scaling.types):
+            return  # A node that has it may be bought.
     if state.nodes and not any(driver in node.facts.drivers for node in state.nodes.values()):
         node = next(iter(state.nodes.values()))
         cause = node.facts.missing_drivers.get(driver, "it is not enabled")

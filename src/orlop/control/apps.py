@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from orlop.control.admission import admit
 from orlop.control.entitlement import check_name_is_free, confined, entitled
 from orlop.control.pruning import prune_contents
+from orlop.control.replica_scaling import within_bounds
 from orlop.control.rollouts import add_revision, roll_back, roll_to
 from orlop.control.state import State
 from orlop.control.tasks import dismiss, label, replace_at_once
@@ -115,7 +116,9 @@ def _deploy_service(state: State, app: str, spec: ServiceSpec, restart: bool) ->
     _check_is_ours(before)
     current = state.revisions[before.revision] if before else None
     service = before or Service(key, app, spec.name, "", spec.replicas, state.author)
-    service = replace(service, replicas=spec.replicas, intent=Intent.RUNNING)
+    # A deploy leaves an autoscaled service at the size that its load has brought it to.
+    replicas = within_bounds(spec, service.replicas) if spec.autoscale else spec.replicas
+    service = replace(service, replicas=replicas, intent=Intent.RUNNING)
     if before is None or current is None or before.intent is Intent.REMOVED:
         revision = add_revision(state, key, spec, current.restarts + 1 if current else 0)
         service, outcome = roll_to(state, replace(service, good_revision=""), revision, Rollout()), "created"
@@ -124,10 +127,10 @@ def _deploy_service(state: State, app: str, spec: ServiceSpec, restart: bool) ->
         service, outcome = roll_to(state, service, revision, Rollout()), "updated"
     else:
         service = _watch_afresh(service, before)
-        outcome = "unchanged" if before.replicas == spec.replicas else "scaled"
+        outcome = "unchanged" if before.replicas == replicas else "scaled"
     state.put(service)
     if outcome == "scaled":
-        state.record("scaled", f"scaled to {spec.replicas}", key)
+        state.record("scaled", f"scaled to {replicas}", key)
     elif outcome != "unchanged":
         state.record(outcome, f"revision {state.revisions[service.revision].number} was submitted", key)
     _retry_failed(state, service)
@@ -218,6 +221,11 @@ def scale(state: State, app: str, replicas: dict[str, int]) -> Changes:
             if state.spec(service).mode.is_global:
                 raise Invalid(
                     f"{service.name} is global, and has one task on each node", "It cannot be scaled."
+                )
+            if (rule := state.spec(service).autoscale) and within_bounds(state.spec(service), count) != count:
+                raise Invalid(
+                    f"{service.name} autoscales from {rule.min_replicas} to {rule.max_replicas} replicas",
+                    "Change those bounds in its file, or stop it with `orlop stop`.",
                 )
             # A failed update stays paused: scaling is no word that it has been mended.
             is_paused = service.rollout.state == "failed" and service.good_revision not in (

@@ -17,6 +17,9 @@ class Index(Generic[R]):
         group = self._groups.get(key)
         return group.values() if group else ()
 
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
     def all(self) -> list[R]:
         return [record for group in self._groups.values() for record in group.values()]
 

@@ -154,7 +154,9 @@ def _misplaced(state: State, roster: Roster, incumbents: dict[SlotKey, Task]) ->
         node = state.nodes.get(task.node)
         if node is None or task.finished:
             continue
-        if node.availability is Availability.DRAINING:
+        if task.move_to:
+            causes[key] = task.move_cause
+        elif node.availability is Availability.DRAINING:
             causes[key] = f"node {node.id} is draining"
         elif node.pool not in pools and not roster.paused:
             causes[key] = f"node {node.id} is not in one of the service's pools"

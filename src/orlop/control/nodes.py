@@ -1,10 +1,12 @@
 """What operators ask of nodes and pools, and how a node joins."""
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from orlop.control.ceilings import check_ceiling, excess
 from orlop.control.network import check_facts
 from orlop.control.requests import describe_node
+from orlop.control.scaling import purchases, settings
 from orlop.control.state import State
 from orlop.control.tasks import is_lost, may_be_running
 from orlop.model.errors import Conflict, Invalid, NotFound
@@ -44,6 +46,8 @@ def join(state: State, request: JoinRequest, token: Token, *, beside_server: boo
     role = token.node_role or ("manager" if beside_server else "worker")
     node = Node(request.name, request.token_hash, request.facts, find_pool(state, token.pool).id, role)
     check_node(node)
+    if token.purchase:
+        node = purchases.admit(state, token, node)
     state.put(Token(request.token_hash, "node", node.id))
     state.put(node)
     state.agenda.joined[node.id] = None
@@ -95,6 +99,12 @@ def remove_node(state: State, name: str) -> None:
         raise Conflict(
             f"node {name} runs {plural(len(running), 'task')}", f"First run `orlop node drain {name}`."
         )
+    forget_node(state, node)
+
+
+def forget_node(state: State, node: Node) -> None:
+    """Once nothing can be running there."""
+    name = node.id
     for task in [*state.tasks_on[name], *state.holds_on[name]]:
         # A slot that has finished keeps its record, or it would be run again.
         if not (task.finished and task.desired is Desired.RUN):
@@ -114,7 +124,10 @@ def set_pool(state: State, name: str, change: PoolChange, *, create: bool) -> No
     fields = {
         field: value for field in change.__struct_fields__ if (value := getattr(change, field)) is not None
     }
+    fields.pop("scaling", None)
     pool = replace(pool, **fields)
+    if change.scaling is not UNSET:
+        pool = settings.change(state, pool, change.scaling)
     check_strategy(pool.strategy)
     check_amounts("the default reservation", pool.default_reservation)
     for resource, ratio in pool.overcommit.items():
@@ -151,5 +164,6 @@ def remove_pool(state: State, name: str) -> None:
             raise Conflict(f"{service.id} names the pool {name}", "Change or remove that service first.")
     if users := [user.id for user in state.users.values() if name in user.pools]:
         raise Conflict(f"{users[0]} is confined to the pool {name}", "Change that user first.")
+    settings.let_go(state, pool)
     state.delete(pool)
     state.record("pool", f"the pool {name} was removed")

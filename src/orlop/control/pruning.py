@@ -47,6 +47,7 @@ def prune_abandoned(state: State, service: Service) -> None:
 
 def delete_service(state: State, service: Service) -> None:
     state.delete(service)
+    state.findings.uses.pop(service.id, None)
     for revision in list(state.revisions_of[service.id]):
         state.delete(revision)
     prune_contents(state, service.app)

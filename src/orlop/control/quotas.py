@@ -62,7 +62,7 @@ def _task_count(state: State, service: Service, spec: ServiceSpec) -> int:
         pools = {pool.id for pool in open_pools(state.pools, spec)}
         count = sum(node.pool in pools for node in state.nodes.values())
     else:
-        count = service.replicas
+        count = spec.autoscale.max_replicas if spec.autoscale else service.replicas
     if spec.mode.is_job and not spec.schedule:
         count -= sum(task.finished and task.run == service.run for task in state.tasks_of[service.id])
     return max(0, min(count, spec.max_concurrent or count))

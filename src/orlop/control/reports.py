@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from orlop.control import volumes
+from orlop.control import replica_scaling, steering, volumes
 from orlop.control.nodes import check_node
 from orlop.control.state import State
 from orlop.control.tasks import label
@@ -25,6 +25,7 @@ def apply_report(state: State, node_name: str, report: Report) -> None:
         task = state.tasks.get(task_id)
         if task and task.node == node_name and task.desired is Desired.REMOVE:
             state.delete(task)
+    replica_scaling.note_usage(state, node_name, report.usage)
     if report.volumes is not None:
         volumes.note_reported(state, node_name, report.volumes)
     if report.facts or report.strangers is not None:
@@ -36,6 +37,7 @@ def _advance(state: State, task: Task, status: TaskStatus) -> None:
     is_same = (was.state, was.health, was.attempt) == (status.state, status.health, status.attempt)
     task = replace(task, status=status, since=task.since if is_same else state.now)
     state.put(task)
+    steering.note_status(state, task, was)
     if status.state is TaskState.RUNNING and task.desired is Desired.RUN:
         volumes.note_image_volumes(state, task)
     if status.warning and status.warning != was.warning:

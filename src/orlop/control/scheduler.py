@@ -20,7 +20,7 @@ class Round:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self.services = _in_order(state, state.agenda.take_untried())
+        self.services = in_order(state, state.agenda.take_untried())
         self._tried: set[str] = set()
         # A queue of like one-off tasks would otherwise cost a search each, whenever any of them finishes.
         self._refused: dict[str, str] = {}
@@ -56,7 +56,7 @@ def review_queue(state: State) -> None:
     reviews_left = min(_MOST_REVIEWS, 1 + _MOST_TASK_VISITS // (1 + len(state.tasks)))
     holds_left = _MOST_HOLDS
     seen: set[str] = set()
-    for service_id in _in_order(state, starving):
+    for service_id in in_order(state, starving):
         service = state.services[service_id]
         likeness = _likeness(state, service) or service_id
         if likeness in seen or likeness in agenda.passed_over:
@@ -77,7 +77,7 @@ def review_queue(state: State) -> None:
     agenda.passed_over.clear()  # All have had their turn.
 
 
-def _in_order(state: State, service_ids: list[str]) -> list[str]:
+def in_order(state: State, service_ids: list[str]) -> list[str]:
     """By priority. Then global services, whose nodes are given, and moves, which hand room back. Then age."""
 
     def rank(service_id: str) -> tuple[int, bool, bool, str]:

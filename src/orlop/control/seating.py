@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orlop import placement
-from orlop.control import ceilings, hook_runs, volumes
+from orlop.control import ceilings, hook_runs, steering, volumes
 from orlop.control.requests import by_pool, named_pools
 from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
@@ -53,8 +53,10 @@ def parties(state: State, service: Service, tasks: list[Task]) -> Iterator[Party
         spec = state.revisions[revision].spec
         requests = by_pool(state.occupancy.request(revision), state.pools, spec)
         if spec.mode.is_global or not volumes.has_data(state, service, spec):
-            yield Party(service, group, requests, None)
+            for alike, steered in steering.steer(state, service, group, requests):
+                yield Party(service, alike, steered, None)
             continue
+        requests = steering.avoiding(state, requests)
         for task in group:
             tie = volumes.tie_of(state, service, spec, task.slot)
             nodes = volumes.nodes_for(state, tie)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from orlop.control.agenda import Agenda
+from orlop.control.findings import Findings
 from orlop.control.index import Index
 from orlop.control.leases import Leases, is_node
 from orlop.control.occupancy import Occupancy
@@ -30,12 +31,15 @@ from orlop.model.records import (
     HookRun,
     Intent,
     Lease,
+    Machine,
     Node,
     Pool,
+    Purchase,
     Receipt,
     Record,
     Revision,
     Service,
+    Supplier,
     Task,
     TaskHook,
     Token,
@@ -59,11 +63,15 @@ class State:
         self.now = now
         self.author = ""  # Of the command in hand.
         self.agenda = Agenda()
+        self.findings = Findings()
 
         self.clusters: dict[str, Cluster] = {}
         self.users: dict[str, User] = {}
         self.tokens: dict[str, Token] = {}
         self.pools: dict[str, Pool] = {}
+        self.suppliers: dict[str, Supplier] = {}
+        self.purchases: dict[str, Purchase] = {}
+        self.machines: dict[str, Machine] = {}
         self.networks: dict[str, ClusterNetwork] = {}
         self.leases: dict[str, Lease] = {}
         self.nodes: dict[str, Node] = {}
@@ -87,6 +95,10 @@ class State:
         self.tasks_of = Index[Task]()  # By service.
         self.tasks_on = Index[Task]()  # By node.
         self.holds_on = Index[Task]()  # By node.
+        self.moving_to = Index[Task]()  # By node.
+        self.purchases_in = Index[Purchase]()  # By pool.
+        self.machines_in = Index[Machine]()  # By pool.
+        self.machines_of = Index[Machine]()  # By purchase.
         self.launched_by = Index[FrameworkTask]()  # By framework.
         self.copies_of = Index[Volume]()  # By name.
         self.volumes_on = Index[Volume]()  # By node.
@@ -110,6 +122,9 @@ class State:
             User: (self.users, None),
             Token: (self.tokens, None),
             Pool: (self.pools, self._pool_changed),
+            Supplier: (self.suppliers, None),
+            Purchase: (self.purchases, self._purchase_changed),
+            Machine: (self.machines, self._machine_changed),
             ClusterNetwork: (self.networks, self._network_changed),
             Lease: (self.leases, self._lease_changed),
             Node: (self.nodes, self._node_changed),
@@ -221,6 +236,9 @@ class State:
             self.tasks_on.update(key, old_node, new_node, after)
         if old_hold or new_hold:
             self.holds_on.update(key, old_hold, new_hold, after)
+        if task.move_to or (before and before.move_to):
+            old_move, new_move = (t.move_to if t and not t.leaving else "" for t in (before, after))
+            self.moving_to.update(key, old_move, new_move, after)
         if (old_node or new_node or old_hold or new_hold) and self.occupancy.follow(key, after):
             self.agenda.room_changed = True
         self.agenda.dirty[task.service] = None
@@ -313,6 +331,13 @@ class State:
             if node.pool == key:
                 self._node_changed(node.id, node, node)
         self.agenda.room_changed = True
+
+    def _purchase_changed(self, key: str, before: Purchase | None, after: Purchase | None) -> None:
+        self.purchases_in.update(key, getattr(before, "pool", None), getattr(after, "pool", None), after)
+
+    def _machine_changed(self, key: str, before: Machine | None, after: Machine | None) -> None:
+        for index, field in ((self.machines_in, "pool"), (self.machines_of, "purchase")):
+            index.update(key, getattr(before, field, None), getattr(after, field, None), after)
 
     def _revision_changed(self, key: str, before: Revision | None, after: Revision | None) -> None:
         self.revisions_of.update(

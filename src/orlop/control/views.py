@@ -24,7 +24,7 @@ def task_view(state: State, task: Task) -> views.TaskView:
     shown: str = status.state.value
     message = task.cause or status.message or status.warning
     if not task.node:
-        message = service.waiting or service.progress.blocked
+        message = _wait(service) or service.progress.blocked
     elif not task.finished and is_lost(state, task):
         shown = "lost"
     elif not task.finished and task.leaving:
@@ -50,7 +50,12 @@ def task_view(state: State, task: Task) -> views.TaskView:
         message,
         task.since,
         status.pid or UNSET,
+        task.move_to or UNSET,
     )
+
+
+def _wait(service: Service) -> str:
+    return service.waiting and "; ".join(filter(None, (service.waiting, service.supply)))
 
 
 def task_views(
@@ -86,7 +91,7 @@ def service_view(state: State, service: Service) -> views.ServiceView:
     shown = _service_state(service, spec)
     has_failed = shown in ("failed", "rolled-back", "rolling-back")
     message = (
-        (rollout.failure if has_failed else "") or service.waiting or progress.blocked or progress.trouble
+        (rollout.failure if has_failed else "") or _wait(service) or progress.blocked or progress.trouble
     )
     return views.ServiceView(
         service.app,
@@ -221,6 +226,8 @@ def pool_view(state: State, pool: Pool) -> views.PoolView:
         pool.ceiling,
         count,
         pool.allow_privileged,
+        pool.rebalance,
+        pool.scaling.provider if pool.scaling else "",
     )
 
 

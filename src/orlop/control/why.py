@@ -2,7 +2,8 @@
 
 from datetime import UTC, datetime
 
-from orlop.control import hook_runs, network, seating, views
+from orlop.control import hook_runs, network, replica_scaling, seating, views
+from orlop.control.scaling import explain
 from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
 from orlop.model.records import Intent, Node, Service, Task
@@ -24,7 +25,7 @@ def why_service(state: State, service: Service) -> Why:
     tasks = sorted(
         state.tasks_of[service.id], key=lambda task: (not task.status.failures, task.slot, task.id)
     )
-    details = hook_runs.explain(state, service.id)
+    details = hook_runs.explain(state, service.id) + replica_scaling.details(state, service)
     if service.next_run_at:
         details.append(f"next run: {datetime.fromtimestamp(service.next_run_at, UTC):%Y-%m-%d %H:%M:%S} UTC")
     if view.last_output:
@@ -99,6 +100,7 @@ def why_node(state: State, node: Node) -> Why:
     details += [f"no {driver} driver: {cause}" for driver, cause in node.facts.missing_drivers.items()]
     details += network.describe(view.network)
     details += node.facts.warnings
+    details += explain.node_details(state, node)
     details += _holds(list(state.holds_on[node.id]))
     details += [f"holds the data {volume.name}" for volume in state.volumes_on[node.id] if volume.pinned]
     details += [f"runs {s.app}/{s.service} ({s.id}), which this store does not know" for s in node.strangers]

@@ -38,6 +38,13 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
     network: NetworkFacts | None = None  # None where it runs no containers.
 
 
+class Usage(Struct, frozen=True, array_like=True):
+    """What a task uses just now."""
+
+    cpu: float
+    memory_bytes: int
+
+
 class Stranger(Struct, frozen=True):
     """A task that the agent runs, but that this incarnation of the cluster neither made nor knows."""
 

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from orlop.model.hooks import HookEvent, HookSpec, HookTask
 from orlop.model.network import NetworkSettings
 from orlop.model.node import NodeFacts, Stranger
+from orlop.model.scaling import Scaling
 from orlop.model.spec import ServiceSpec
 from orlop.model.status import FINISHED, Desired, Freeze, TaskState, TaskStatus
 
@@ -95,6 +96,7 @@ class Service(Record, frozen=True):
     rollout: Rollout = field(default_factory=Rollout)
     progress: Progress = field(default_factory=Progress)
     waiting: str = ""  # Why no node would take it, when last tried.
+    supply: str = ""  # What the autoscaler does about that, or why it does nothing.
     run: int = 0  # A job's current run.
     next_run_at: float = 0
     run_queued: bool = False
@@ -129,6 +131,8 @@ class Task(Record, frozen=True):
     run: int = 0
     reason: str = ""  # Why it is on its node.
     cause: str = ""  # Why it is leaving.
+    move_to: str = ""  # The node for its successor, once the disruption budget allows one.
+    move_cause: str = ""
     resumes: str = ""  # The task whose saved guest it carries on.
     freeze: Freeze = Freeze()
     setback: Setback | None = None
@@ -194,6 +198,68 @@ class Pool(Record, frozen=True):
     default_reservation: dict[str, float] = {}
     ceiling: dict[str, float] = {}  # The most cpu and memory that one task may ask for.
     allow_privileged: bool = False  # Those who are not admins may have what amounts to root on its nodes.
+    rebalance: bool = False
+    scaling: Scaling | None = None
+
+
+class Purchase(Record, frozen=True):
+    """An order to a provider. Its id is the order's key."""
+
+    pool: str
+    name: str  # The one proposed for the node.
+    type: str  # Empty where the provider is asked for slots.
+    zone: str
+    labels: dict[str, str]
+    given: dict[str, str]  # Those of the labels that it gets on demand.
+    slots: float
+    reason: str
+    since: float
+    boot_timeout_s: float
+    planned: dict[str, int] = {}  # Waiting tasks, by service.
+    replaces: tuple[str, ...] = ()
+    state: Literal["ordering", "answered", "abandoned"] = "ordering"
+    tokens: tuple[str, ...] = ()
+    joins: int = 0
+    attempts: int = 0
+    retry_at: float = 0
+    trouble: str = ""
+
+
+class Machine(Record, frozen=True):
+    """One that a provider made, until it is known to be gone. Its id is its node's name."""
+
+    pool: str
+    purchase: str
+    state: Literal["booting", "joined", "dead", "draining", "releasing"]
+    since: float
+    bought: str  # Why.
+    type: str
+    slots: float
+    given: dict[str, str] = {}
+    replaces: tuple[str, ...] = ()
+    handle: str = ""  # The provider's name for it, once the provider has answered.
+    token: str = ""  # Its node's.
+    joined_at: float = 0
+    reason: str = ""  # Why it is released.
+    attempts: int = 0
+    retry_at: float = 0
+    trouble: str = ""
+
+
+class Shortage(Value, frozen=True):
+    until: float
+    for_s: float
+    cause: str
+
+
+class Supplier(Record, frozen=True):
+    """What has been learnt of a pool's provider. Its id is the pool's."""
+
+    shortages: dict[str, Shortage] = {}  # By TYPE/ZONE.
+    refused: dict[str, str] = {}  # By service, the revision for which it would supply nothing.
+    samples: dict[str, NodeFacts] = {}  # By type.
+    healed_at: tuple[float, ...] = ()
+    strays: list[str] = []  # Machines that it has, and that are not on record.
 
 
 class ClusterNetwork(Record, frozen=True):
@@ -225,6 +291,7 @@ class Token(Record, frozen=True):
     created_at: float = 0
     note: str = ""
     parent: str = ""  # The token that a browser was signed in with.
+    purchase: str = ""  # Set for the join token of machines that were bought. Each may use it once.
 
 
 class Volume(Record, frozen=True):
@@ -337,6 +404,9 @@ KINDS: dict[str, type[Record]] = {
     "user": User,
     "token": Token,
     "pool": Pool,
+    "supplier": Supplier,
+    "purchase": Purchase,
+    "machine": Machine,
     "network": ClusterNetwork,
     "lease": Lease,
     "node": Node,

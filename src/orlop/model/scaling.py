@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import field
 from msgspec.structs import asdict, replace
 
 from orlop.model.constraints import NODE_LABEL, parse_constraint
@@ -25,12 +26,12 @@ class MachineSpec(Spec, frozen=True):
 
     name: str
     resources: dict[str, float]
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = field(default_factory=dict)
     price: float = 1  # For any period, so long as all pools use the same.
     max_nodes: int | None = None
     platform: str = ""
     drivers: tuple[str, ...] | None = None  # None is any.
-    settings: dict[str, Any] = {}  # The provider's, over those of the pool.
+    settings: dict[str, Any] = field(default_factory=dict)  # The provider's, over those of the pool.
 
 
 class Group(Spec, frozen=True):
@@ -60,12 +61,12 @@ class ByMemory(Spec, frozen=True):
 
 class Scaling(Spec, frozen=True):
     provider: str
-    settings: dict[str, Any] = {}  # The provider's own.
+    settings: dict[str, Any] = field(default_factory=dict)  # The provider's own.
     types: tuple[MachineSpec, ...] = ()  # With none, the provider is asked for slots and chooses machines.
     zones: tuple[str, ...] = ()  # Each type that has no zone label of its own is on offer in all of these.
     min_nodes: int = 0
     max_nodes: int | None = None
-    slot: dict[str, float] = {}  # Empty is one core.
+    slot: dict[str, float] = field(default_factory=dict)  # Empty is one core.
 
     # These seven hold for each group, and for the nodes that are in none.
     min_slots: float = 0

@@ -44,6 +44,30 @@ def scaling_from(document: "Document") -> Scaling:
     return scaling
 
 
+def as_yaml(settings: msgspec.Struct) -> str:
+    """Text that reads back as the same settings. What is at its default is left out."""
+    return yaml.safe_dump(_as_written(settings), sort_keys=False, allow_unicode=True)
+
+
+def _as_written(value: Any, is_size: bool = False) -> Any:
+    if isinstance(value, msgspec.Struct):
+        fields = {name: getattr(value, name) for name in msgspec.to_builtins(value)}
+        return {_key_of(name): _as_written(each, name.endswith("_bytes")) for name, each in fields.items()}
+    if isinstance(value, dict):
+        return {name: _as_written(each, name == "memory") for name, each in value.items()}
+    if _is_list(value):
+        return [_as_written(each) for each in value]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if is_size and isinstance(value, int) and value % 2**20 == 0:
+        return f"{value >> 30}G" if value % 2**30 == 0 else f"{value >> 20}M"
+    return value
+
+
+def _key_of(field: str) -> str:
+    return re.sub("_(s|bytes)$", "", field)
+
+
 def read_types(path: Path) -> tuple[MachineSpec, ...]:
     """The machine types of a pool's settings, or of a file that has only `types`."""
     document = Document.read(path)
@@ -155,7 +179,7 @@ class Document:
             raise self.error(key, error.message, error.hint) from None
 
     def _record(self, entries: Mapping[str, Any], kind: type[msgspec.Struct], key: str) -> Any:
-        fields = {re.sub("_(s|bytes)$", "", field.name): field for field in msgspec.structs.fields(kind)}
+        fields = {_key_of(field.name): field for field in msgspec.structs.fields(kind)}
         given = {}
         for name, value in entries.items():
             if name.startswith("x-"):  # A place for anchors, as in Compose.

@@ -177,6 +177,11 @@ class TaskSpec(Spec, frozen=True):
         parts = (*self.mounts, *(self.guest.assets.values() if self.guest else ()))
         return [blob for blob in (self.image_blob, *(part.blob for part in parts)) if blob]
 
+    def allotted(self, resource: str) -> float:
+        """Of cpu or memory: its reservation, or else its limit."""
+        limit = self.limits.cpu if resource == "cpu" else self.limits.memory_bytes
+        return self.reservations.get(resource) or limit
+
 
 class RestartPolicy(Spec, frozen=True):
     condition: Literal["any", "on-failure", "no"] = "any"
@@ -224,6 +229,14 @@ class Schedule(Spec, frozen=True):
     overlap: Literal["skip", "queue", "replace", "allow"] = "skip"
 
 
+class Autoscale(Spec, frozen=True):
+    max_replicas: int
+    min_replicas: int = 1
+    # For cpu, memory or both, the mean use to aim at, as a fraction of what a task is allotted.
+    targets: dict[str, float] = {}
+    window_s: float = 300  # It shrinks only to the most that it has wanted in this time.
+
+
 class ServiceSpec(Spec, frozen=True):
     name: str
     task: TaskSpec
@@ -240,6 +253,7 @@ class ServiceSpec(Spec, frozen=True):
     schedule: Schedule | None = None
     max_concurrent: int = 0  # Of a job's tasks. 0 is all.
     time_limit_s: float = 0
+    autoscale: Autoscale | None = None
 
 
 class AppSpec(Spec, frozen=True):

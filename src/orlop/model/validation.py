@@ -81,6 +81,7 @@ def _check_service(spec: ServiceSpec) -> None:
         check_strategy(spec.placement.strategy)
     for constraint in spec.placement.constraints:
         parse_constraint(constraint)
+    _check_autoscale(spec)
     if spec.schedule and not spec.mode.is_job:
         raise Invalid("only a job can have a schedule")
     if spec.placement.gang and (spec.mode.is_global or spec.max_concurrent):
@@ -106,6 +107,29 @@ def _check_service(spec: ServiceSpec) -> None:
     for name, number in numbers.items():
         if number is not None and not 0 <= number <= _MAX_DURATION_S:
             raise Invalid(f"{name} is {number}, which is out of range")
+
+
+def _check_autoscale(spec: ServiceSpec) -> None:
+    rule = spec.autoscale
+    if rule is None:
+        return
+    check_replicas(rule.max_replicas)
+    if spec.mode.is_global or spec.mode.is_job or spec.task.driver == "vm":
+        raise Invalid("only a replicated service of containers or processes can autoscale")
+    if not 1 <= rule.min_replicas <= rule.max_replicas:
+        raise Invalid(f"autoscale's min, {rule.min_replicas}, must be from 1 to its max, {rule.max_replicas}")
+    if not rule.targets or rule.targets.keys() - {"cpu", "memory"}:
+        raise Invalid("autoscale needs a target for cpu, memory or both", "Such as cpu: 70%.")
+    if not 0 <= rule.window_s <= 86_400:
+        raise Invalid("autoscale's window is at most a day")
+    for name, target in rule.targets.items():
+        if not 0.01 <= target <= 100:
+            raise Invalid(f"autoscale's {name} is {target:.0%}, and must be from 1% to 10000%")
+        if not spec.task.allotted(name):
+            hint = "Set one under deploy.resources."
+            raise Invalid(
+                f"autoscale's {name} is a share of a reservation or limit, and it has neither", hint
+            )
 
 
 def _check_task(task: TaskSpec, contents: Mapping[str, bytes]) -> None:

@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from orlop.model.network import NetworkMode
 from orlop.model.node import NodeFacts, Stranger
+from orlop.model.scaling import Scaling
 from orlop.model.spec import Deployment
 
 
@@ -48,6 +49,7 @@ class TaskView(View, frozen=True):
     message: str
     since: float
     pid: int | UnsetType = UNSET
+    moving_to: str | UnsetType = UNSET  # The node that is to have its successor.
 
 
 ServiceState = Literal[
@@ -184,6 +186,18 @@ class PoolView(View, frozen=True):
     ceiling: dict[str, float]
     nodes: int
     allow_privileged: bool = False
+    rebalance: bool = False
+    provider: str = ""
+
+
+class MoveView(View, frozen=True):
+    task: str
+    app: str
+    service: str
+    slot: int
+    from_node: str
+    node: str
+    reason: str
 
 
 class VolumeView(View, frozen=True):
@@ -306,6 +320,15 @@ class PoolChange(Body, frozen=True):
     default_reservation: dict[str, float] | None = None
     ceiling: dict[str, float] | None = None
     allow_privileged: bool | None = None
+    rebalance: bool | None = None
+    scaling: Scaling | UnsetType | None = UNSET  # None takes the provider away.
+
+
+class RebalanceRequest(Body, frozen=True):
+    pool: str = ""
+    app: str = ""
+    labels: dict[str, str] = {}
+    dry_run: bool = False
 
 
 class NetworkChange(Body, frozen=True):

@@ -10,7 +10,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from orlop.model.network import News
-from orlop.model.node import NodeFacts, Stranger, VolumeReport
+from orlop.model.node import NodeFacts, Stranger, Usage, VolumeReport
 from orlop.model.spec import RegistryLogin, ServiceSpec
 from orlop.model.status import Desired, Freeze, TaskStatus
 from orlop.model.views import Check, ExecRequest
@@ -90,6 +90,7 @@ class Report(Message, frozen=True):
     facts: NodeFacts | None = None
     volumes: tuple[VolumeReport, ...] | None = None
     strangers: tuple[Stranger, ...] | None = None
+    usage: dict[str, Usage] = {}  # By task, for services that autoscale.
 
     def then(self, later: "Report") -> "Report":
         """One report that says what both do."""
@@ -99,6 +100,7 @@ class Report(Message, frozen=True):
             later.facts or self.facts,
             self.volumes if later.volumes is None else later.volumes,
             self.strangers if later.strangers is None else later.strangers,
+            self.usage | later.usage,
         )
 
 

@@ -61,7 +61,7 @@ class Fleet:
     def add_snapshot(self, snapshot: Snapshot) -> None:
         for pool in snapshot.pools:
             settings = pool.strategy, pool.overcommit, pool.exclusive, pool.default_reservation
-            self.pools[pool.name] = PoolChange(*settings)
+            self.pools[pool.name] = PoolChange(*settings, rebalance=pool.rebalance or None)
         for view in snapshot.nodes:
             known = view.address, view.name, view.platform, view.resources, view.labels, tuple(view.drivers)
             facts = NodeFacts(*known, problem=view.problem)

@@ -31,6 +31,7 @@ from orlop.model.views import JoinRequest
 from orlop.model.wire import Assignment, Bundle, Orders, Report
 from orlop.simulation.agents import Behaviour, FakeAgent, Script
 from orlop.simulation.hooks import FakeHooks, HookScript
+from orlop.simulation.scaling import Scaler
 
 T = TypeVar("T")
 
@@ -85,6 +86,8 @@ class World:
         self._reports: list[tuple[str, Report]] = []
         self._epoch = self._sequence = 0
         self._next_beat = self._reviews_until = self.now
+        self.scaler = Scaler(self)
+        self.provider = self.scaler.provider
         self.restart_server()
 
     @property
@@ -97,6 +100,7 @@ class World:
         self.control = Control(records, self._epoch, self._sequence, self._settings, self._random, self.now)
         self.control.liveness = self._liveness = _RestingLiveness(self.state)
         self._hooks = FakeHooks(self.state, self.now, lambda call: self.hook_script(call))
+        self.scaler.restart()
         self._reports.clear()
         self.write(lambda state: None)
         for name in list(self._connected):
@@ -123,6 +127,11 @@ class World:
                 self.power_off(node.name)
             else:
                 self.restart_agent(node.name)
+
+    def start_agent(self, name: str, facts: NodeFacts) -> None:
+        """For a node that has joined."""
+        self.agents[name] = FakeAgent(name, facts, self._behaviour)
+        self.restart_agent(name)
 
     def destroy(self, name: str) -> None:
         """Destroys the machine of a node that has been removed, and forgets it."""
@@ -196,6 +205,7 @@ class World:
                     self._step_agent(name)
             try:
                 self.write(lambda state: None)
+                self.scaler.step()
             except Unavailable:
                 if self.now >= end:
                     return False
@@ -210,7 +220,8 @@ class World:
         # change, the next would find the same.
         is_ticking = agenda.dirty or (agenda.queue and self.now < self._reviews_until)
         beat = self._next_beat if is_ticking or not self._liveness.resting else _NEVER
-        return min(beat, agenda.next_alarm, self._hooks.next_due, self._due[0][0] if self._due else _NEVER)
+        outside = min(self._hooks.next_due, self.scaler.next_due)
+        return min(beat, agenda.next_alarm, outside, self._due[0][0] if self._due else _NEVER)
 
     def _resume_heartbeats(self) -> None:
         if self._liveness.resting:
@@ -247,6 +258,7 @@ class World:
         self.control.committed(plan)
         self._sequence, self._reports = self.control.sequence, []
         self._hooks.committed(self.state, plan, self.now)
+        self.scaler.committed(plan)
         for kind, key, _, after in plan.changes:
             if after is not None:
                 self.store[kind][key] = after

@@ -54,4 +54,6 @@ def plan(picture: Picture) -> Decision:
     shrinking.shrink(trial)
     merging.consolidate(trial)
     trial.decision.groups = [group.verdict() for group in trial.groups if group.is_sized]
+    open_offers = (offer for offer in trial.offers if offer.allowance()[0] != 0)
+    trial.decision.growing = tuple(dict.fromkeys(offer.group.stock.name for offer in open_offers))
     return trial.decision

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from orlop.control.planner.demand import Need, seat_on
-from orlop.control.planner.groups import Berth
 from orlop.control.planner.offers import Offer
 from orlop.control.planner.picture import Buy
 from orlop.control.planner.trial import Trial
@@ -43,7 +42,7 @@ def _buy_one(trial: Trial, offer: Offer, counts: Counter[str], by_name: dict[str
     if chosen := balance(trial, offer, suited):
         mark, berth = trial.mark, trial.add(chosen)
         if planned := seat_on(trial, berth, counts, by_name):
-            record(trial, chosen, berth, _for_whom(planned), planned)
+            record(trial, chosen, berth.slots, _for_whom(planned), planned)
         else:
             trial.undo(mark)
 
@@ -76,25 +75,18 @@ def balance(trial: Trial, offer: Offer, suited: Sequence[Offer]) -> Offer | None
 def record(
     trial: Trial,
     offer: Offer,
-    berth: Berth,
+    slots: float,
     reason: str,
     planned: Mapping[str, int] | None = None,
     replaces: tuple[str, ...] = (),
 ) -> None:
-    pool, price = offer.group.stock.name, offer.node.price
+    group = offer.group
+    buy = Buy(
+        group.stock.name, offer.type, offer.zone, offer.labels, offer.given, slots, offer.node.price, reason
+    )
+    timeout_s = group.rules.boot_timeout_s
     trial.decision.buy.append(
-        Buy(
-            pool,
-            offer.type,
-            offer.zone,
-            offer.labels,
-            offer.given,
-            berth.slots,
-            price,
-            reason,
-            planned or {},
-            replaces,
-        )
+        replace(buy, planned=planned or {}, replaces=replaces, boot_timeout_s=timeout_s)
     )
 
 

@@ -10,6 +10,7 @@ from orlop.control.planner.trial import Trial
 from orlop.model.units import format_duration, plural
 from orlop.placement import Request
 
+NOT_ADDED = "no node is added"
 _NAMED_OFFERS = 4  # In one reason.
 
 
@@ -66,7 +67,7 @@ def assess(trial: Trial) -> list[Need]:
 
 def refuse(trial: Trial, need: Need, why: str) -> None:
     if why:
-        trial.decision.waiting[need.name] = f"no node is added: {why}"
+        trial.decision.waiting[need.name] = f"{NOT_ADDED}: {why}"
     stocks = [s for s in trial.stocks.values() if not need.request.pools or s.name in need.request.pools]
     for group in [offer.group for offer in need.offers] or [stock.groups[-1] for stock in stocks]:
         group.note(f"does not grow for {need.name}: {why}")

@@ -8,7 +8,7 @@ from orlop.control.planner import buying, demand, node_rules
 from orlop.control.planner.demand import Need
 from orlop.control.planner.groups import HAIR, Group, Stock, offered
 from orlop.control.planner.offers import Offer
-from orlop.control.planner.picture import Buy
+from orlop.control.planner.picture import Phase
 from orlop.control.planner.trial import Trial
 from orlop.model.units import format_number, plural
 from orlop.placement import Request
@@ -36,9 +36,7 @@ def _buy_for_work(trial: Trial, needs: list[Need]) -> None:
         mark, seated = trial.mark, [len(need.seats) for need in needs]
         buying.buy_for(trial, needs)
         short = {need: buying.why_not_bought(need.offers) for need in needs if need.left}
-        gang, why = next(
-            ((n.waiting.gang, why) for n, why in reversed(short.items()) if n.waiting.gang), ("", "")
-        )
+        gang, why = next(((n.waiting.gang, why) for n, why in short.items() if n.waiting.gang), ("", ""))
         if not gang:
             for need in needs:
                 demand.say_what_is_coming(trial, need)
@@ -58,7 +56,7 @@ def _buy_for_work(trial: Trial, needs: list[Need]) -> None:
 
 def _ask_for_slots(trial: Trial, group: Group, needs: list[Need]) -> None:
     """The provider chooses the machines, so the slot rule says how much to ask for. Free slots may be
-    scattered, though, and work that is known to fit one of its machines does not wait on those."""
+    scattered, though, and work that would fit one of its machines does not wait on those."""
     by_offer: dict[Offer, list[Need]] = {}
     for need in needs:
         by_offer.setdefault(need.offers[0], []).append(need)
@@ -66,7 +64,8 @@ def _ask_for_slots(trial: Trial, group: Group, needs: list[Need]) -> None:
         by_offer[plainest] = by_offer.pop(plainest, [])  # It comes last, and gets what is left to ask for.
     short, asked = max(0, group.delta), 0
     for offer, own in by_offer.items():
-        sure = [need for need in own if _fits_a_sample(trial, group.stock, need.request)]
+        # What is on its way may be larger than was asked for, so it is waited for first.
+        sure = [n for n in own if not group.slots[Phase.COMING] and _may_fit(trial, group.stock, n.request)]
         by_rule = short - asked if offer is plainest else min(short - asked, _slots(group, own))
         wanted = max(by_rule, _slots(group, sure), int(bool(sure)))
         slots = int(min(wanted, group.headroom - asked)) if offer.allowance()[0] != 0 else 0
@@ -74,14 +73,17 @@ def _ask_for_slots(trial: Trial, group: Group, needs: list[Need]) -> None:
             asked += slots
             reason, planned = buying.for_whom(own) if own else ("to keep min_slots and spare_slots", {})
             pool = group.stock.name
-            trial.decision.buy.append(Buy(pool, "", "", offer.labels, offer.given, slots, 0, reason, planned))
+            buying.record(trial, offer, slots, reason, planned)
             for need in own:
                 trial.decision.waiting[need.name] = f"the pool {pool} grows by {plural(slots, 'slot')}"
             continue
         is_bounded = wanted > 0 or offer.allowance()[0] == 0
-        why = buying.why_not_bought([offer]) if is_bounded else "it has the slots, though not on one node"
+        why = buying.why_not_bought([offer]) if is_bounded else "the pool has the slots, but not on one node"
         for need in own:
-            demand.refuse(trial, need, why)
+            if group.slots[Phase.COMING] and not is_bounded:
+                trial.decision.waiting[need.name] = f"slots are on the way in the pool {group.stock.name}"
+            else:
+                demand.refuse(trial, need, why)
         if wanted > 0 and not own:
             group.note(f"is {plural(wanted, 'slot')} short, but {why}")
 
@@ -90,10 +92,11 @@ def _slots(group: Group, needs: list[Need]) -> int:
     return math.ceil(sum(need.left * group.rules.slots_for(need.request.resources) for need in needs) - HAIR)
 
 
-def _fits_a_sample(trial: Trial, stock: Stock, request: Request) -> bool:
+def _may_fit(trial: Trial, stock: Stock, request: Request) -> bool:
+    """Until one of the provider's machines has been seen, anything may."""
     sample = trial.templates[stock.name].sample
     if sample is None:
-        return False
+        return True
     free = Counter(offered(sample))
     for each in (*trial.picture.overhead, request):
         free.subtract(each.resources)
@@ -127,7 +130,7 @@ def _buy(trial: Trial, request: Request, offers: list[Offer], reason: str) -> bo
     before = len(trial.decision.buy)
     for offer, _ in buying.choose([replace(request, pools=())], offers):
         if chosen := buying.balance(trial, offer, offers):
-            buying.record(trial, chosen, trial.add(chosen), reason)
+            buying.record(trial, chosen, trial.add(chosen).slots, reason)
     return len(trial.decision.buy) > before
 
 
@@ -141,4 +144,4 @@ def _keep_nodes(trial: Trial, stock: Stock) -> None:
             short = plural(wanted - stock.counted, "node")
             stock.groups[-1].note(f"is {short} short of its {setting}, but {buying.why_not_bought(offers)}")
             return
-        buying.record(trial, chosen, trial.add(chosen), f"to keep {setting}")
+        buying.record(trial, chosen, trial.add(chosen).slots, f"to keep {setting}")

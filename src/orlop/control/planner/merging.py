@@ -214,7 +214,7 @@ def _try_instead(
     trial.set_phase(new, Phase.COMING)
     names = tuple(berth.name for berth in old)
     prices = f"{format_number(offer.node.price)} in place of {format_number(sum(b.price for b in old))}"
-    buying.record(trial, offer, new, f"to replace {', '.join(names)}, at {prices}", replaces=names)
+    buying.record(trial, offer, new.slots, f"to replace {', '.join(names)}, at {prices}", replaces=names)
     for name in names:
         trial.decision.staying[name] = "a cheaper node is to replace it, and has not joined yet"
     return True

@@ -25,7 +25,7 @@ def nodes_kept(stock: Stock) -> tuple[int, str]:
         kept.append((nodes - (free // step if free > step else 0), "by_count"))
     usable = sum(offered(berth.node).get("memory", 0) for berth in _open(stock))
     if usable and (largest := _largest(stock)):
-        promised = sum(berth.member.load.get("memory", 0) for berth in _open(stock))
+        promised = sum(berth.member.lasting_load.get("memory", 0) for berth in _open(stock))
         needed = (promised + largest * scaling.scale_down_ratio) / (usable / len(_open(stock)))
         kept.append((int(needed) + 1, "by_memory"))
     return max(kept)
@@ -44,7 +44,9 @@ def _open(stock: Stock) -> list[Berth]:
 
 
 def _tasks(stock: Stock) -> int:
-    return sum(len(berth.member.own_work) + len(berth.added) for berth in _open(stock))
+    return sum(
+        not work.is_passing for berth in _open(stock) for work in (*berth.member.own_work, *berth.added)
+    )
 
 
 def _largest(stock: Stock) -> float:

@@ -1,7 +1,6 @@
 """What the planner is shown, and what it decides. All times are on the clock of `Picture.now`."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -21,6 +20,15 @@ class Work(NamedTuple):
     stays: str = ""  # Why it must not be moved. Completes "the node stays, because ...".
     is_global: bool = False  # It goes with its node, and does not keep it from being idle.
     choices: tuple[Request, ...] = ()  # In place of `request` for a move, where pools treat it differently.
+    is_passing: bool = False  # It takes room, but its successor is the one that counts as demand.
+
+
+def total_of(work: Iterable[Work]) -> dict[str, float]:
+    totals: dict[str, int] = {}
+    for each in work:
+        for name, amount in each.request.amounts.items():
+            totals[name] = totals.get(name, 0) + amount
+    return {name: amount / UNIT for name, amount in totals.items()}
 
 
 class Phase(StrEnum):
@@ -54,10 +62,12 @@ class Member:
 
     @cached_property
     def load(self) -> dict[str, float]:
-        totals = Counter[str]()
-        for work in self.work:
-            totals.update(work.request.amounts)
-        return {name: amount / UNIT for name, amount in totals.items()}
+        return total_of(self.work)
+
+    @cached_property
+    def lasting_load(self) -> dict[str, float]:
+        lasting = [work for work in self.work if not work.is_passing]
+        return self.load if len(lasting) == len(self.work) else total_of(lasting)
 
     @cached_property
     def own_work(self) -> list[Work]:
@@ -118,6 +128,7 @@ class Buy:
     reason: str  # Completes "bought ...".
     planned: Mapping[str, int] = field(default_factory=dict)  # Replicas, by the name of their request.
     replaces: tuple[str, ...] = ()  # The nodes that are to go once it has joined.
+    boot_timeout_s: float = 600  # Its group's.
 
 
 class Move(NamedTuple):
@@ -156,4 +167,5 @@ class Decision:
     groups: list[Verdict] = field(default_factory=list)
     staying: dict[str, str] = field(default_factory=dict)  # By node: "it stays, because ...".
     waiting: dict[str, str] = field(default_factory=dict)  # By request: what is done for it, or why nothing.
+    growing: tuple[str, ...] = ()  # The pools that could buy yet more.
     next_at: float = float("inf")  # When time alone could change the decision.

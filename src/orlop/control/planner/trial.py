@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from orlop.control.planner.groups import Berth, Group, Stock, offered
 from orlop.control.planner.offers import Offer, Templates, make_offers
-from orlop.control.planner.picture import Decision, Member, Phase, Picture, Work
+from orlop.control.planner.picture import Decision, Member, Phase, Picture, Work, total_of
 from orlop.placement import Cluster, Node, Request
-from orlop.placement.fleet.catalogue import Blank, total
-from orlop.placement.values import GPU, UNIT
+from orlop.placement.fleet.catalogue import Blank
+from orlop.placement.values import GPU
 
 _OPEN = (Phase.READY, Phase.COMING)
 _JUST_AFTER_S = 0.001  # The limits on time must be exceeded, not only reached.
@@ -116,7 +116,7 @@ class Trial:
         berth = self.berths[node.name] = Berth(member, node, member.phase, group)
         if group:
             berth.slots = group.rules.slots_in(offered(node)) if member.slots is None else member.slots
-            berth.used = group.rules.slots_for(member.load)
+            berth.used = group.rules.slots_for(member.lasting_load)
             group.stock.berths.append(berth)
             group.names.append(node.name)
             group.count(berth, 1)
@@ -172,13 +172,11 @@ class Trial:
         plain = []
         for work in berth.member.work:
             if _is_plain(work.request):
-                plain.append(work.request)
+                plain.append(work)
             else:
                 engine.add(work.request, [berth.name], [work.devices])
         if plain:
-            amounts = berth.member.load
-            if len(plain) < len(berth.member.work):
-                amounts = {name: amount / UNIT for name, amount in total(plain).items()}
+            amounts = berth.member.load if len(plain) == len(berth.member.work) else total_of(plain)
             engine.add(Request("(load)", amounts), [berth.name])
 
     def _enter_names(self, request: Request) -> None:

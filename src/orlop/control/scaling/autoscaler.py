@@ -1,0 +1,150 @@
+"""When to decide, and what becomes of a decision. The server and the simulator drive it alike:
+
+once `due_at` has come:   write(tend), then read(survey), then think() on any thread, then write(act)
+after every commit:       follow(changes)
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orlop.control import rebalancing, steering
+from orlop.control.planner import Decision, Picture, plan
+from orlop.control.planner.picture import Move
+from orlop.control.scaling import healer, purchases, releases
+from orlop.control.scaling.survey import Survey
+from orlop.control.state import Change, State
+from orlop.control.tasks import is_lost
+from orlop.model.records import Machine, Node, NodeState, Pool, Purchase, Service, Supplier, Task, Volume
+
+_GATHER_S = 1.0  # What changes within this is decided on together.
+_STEADY_S = 10.0  # Nodes often join or return in numbers, so rebalancing waits until none has for this long.
+_RELEVANT = (Task, Node, Service, Pool, Volume, Machine, Purchase, Supplier)
+
+
+class Question(NamedTuple):
+    picture: Picture
+    scope: rebalancing.Scope | None
+
+
+class Answer(NamedTuple):
+    question: Question
+    moves: list[rebalancing.Proposal]
+    decision: Decision | None  # None if the moves come first.
+
+
+def think(question: Question) -> Answer:
+    """The long part. It reads no state. A move is cheaper than a machine, so moves are tried first."""
+    moves = rebalancing.propose(question.picture, question.scope) if question.scope else []
+    return Answer(question, moves, None if moves else plan(question.picture))
+
+
+class Autoscaler:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.surveyor = Survey(state)
+        self._due_at = state.now
+        self._unsettled: dict[str, float] = {}  # By pool, when a node last joined or returned.
+        self._served: dict[str, list[Move]] = {}  # By service, the moves that make room for it.
+        self._told: list[str] = []
+
+    @property
+    def due_at(self) -> float:
+        has_work = any(pool.scaling or pool.rebalance for pool in self._state.pools.values())
+        return self._due_at if has_work or self._state.purchases or self._told else math.inf
+
+    def follow(self, changes: Sequence[Change]) -> None:
+        now = self._state.now
+        self.surveyor.follow(changes)
+        if any(change.kind in _RELEVANT for change in changes):
+            self._due_at = min(self._due_at, now + _GATHER_S)
+        for kind, key, before, after in changes:
+            if kind is Pool and after and after.rebalance and not (before and before.rebalance):
+                self._unsettled[key] = now
+            elif kind is Node and after and after.condition == "ready":
+                # One that was only suspect has lost no task.
+                was_out = before and before.condition not in ("ready", NodeState.SUSPECT)
+                if (before is None or was_out) and self._state.pools[after.pool].rebalance:
+                    self._unsettled[after.pool] = now
+
+    def try_again(self, in_s: float) -> None:
+        self._due_at = self._state.now + in_s
+
+    def tend(self, state: State) -> None:
+        """The steps that need no planner."""
+        survey = self.surveyor
+        times = [
+            purchases.expire(state, survey.up_since),
+            healer.heal(state, survey.lost_at, survey.up_since),
+            releases.follow(state),
+            *(
+                s.until
+                for each in state.suppliers.values()
+                for s in each.shortages.values()
+                if s.until > state.now
+            ),
+            *(max(since + _STEADY_S, state.now + _GATHER_S) for since in self._unsettled.values()),
+        ]
+        self._due_at = min(times)
+
+    def survey(self, state: State) -> Question:
+        self._served = {
+            key: moves
+            for key, moves in self._served.items()
+            if any(_is_under_way(state, move) for move in moves)
+        }
+        return Question(self.surveyor.picture(self._served), self._scope(state))
+
+    def act(self, state: State, answer: Answer) -> None:
+        picture, scope = answer.question
+        if rebalancing.begin(state, answer.moves):
+            for proposal in answer.moves:
+                if proposal.service:
+                    self._served.setdefault(proposal.service, []).append(proposal.move)
+        for pool in scope.spread if scope else ():
+            if self._unsettled.get(pool, math.inf) + _STEADY_S <= picture.now:
+                del self._unsettled[pool]
+        now_set = {pool.id: pool.scaling for pool in state.pools.values() if pool.scaling}
+        if answer.decision is None or now_set != {supply.pool: supply.scaling for supply in picture.supplies}:
+            self._due_at = min(self._due_at, state.now + _GATHER_S)
+            return
+        self._carry_out(state, answer.decision)
+
+    def _carry_out(self, state: State, decision: Decision) -> None:
+        for buy in decision.buy:
+            # Work that has been placed or removed while the planner ran needs no machine.
+            if not buy.planned or any(_may_still_wait(state, key, buy.pool) for key in buy.planned):
+                purchases.begin(state, buy)
+        for release in decision.release:
+            releases.begin(state, release)
+        for key in (*self._told, *decision.waiting):
+            if key in state.services:
+                state.annotate(key, supply=decision.waiting.get(key, ""))
+        self._told = list(decision.waiting)
+        if decision.growing != state.findings.decision.growing:
+            state.agenda.room_changed = True  # The waiver holds only while a pool can grow.
+        state.findings.decision = decision
+        self._due_at = min(self._due_at, decision.next_at)
+
+    def _scope(self, state: State) -> rebalancing.Scope | None:
+        automatic = frozenset(pool.id for pool in state.pools.values() if pool.rebalance)
+        waiving = frozenset(pool.id for pool in state.pools.values() if pool.scaling and pool.scaling.waive)
+        for pool in self._unsettled.keys() - automatic:
+            del self._unsettled[pool]
+        steady = frozenset(pool for pool, since in self._unsettled.items() if since + _STEADY_S <= state.now)
+        room = automatic if state.agenda.queue else frozenset()
+        if steering.moves_under_way(state) or not (steady or room or waiving):
+            return None
+        return rebalancing.Scope(
+            steady, room, waiving | steady, is_cautious=True, spared=steering.spared(state)
+        )
+
+
+def _is_under_way(state: State, move: Move) -> bool:
+    task = state.tasks.get(move.work)
+    return task is not None and bool(task.move_to) and not is_lost(state, task)
+
+
+def _may_still_wait(state: State, service_id: str, pool: str) -> bool:
+    scaling = state.pools[pool].scaling
+    return service_id in state.agenda.queue or bool(scaling and scaling.waive)
