@@ -9,6 +9,7 @@ must catch `Unavailable`, which any write may meet.
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from orlop.server.autoscaling import autoscale
 from orlop.server.context import Context
 from orlop.server.hooks import call_hooks
 from orlop.server.mesos.endpoint import serve_frameworks
@@ -16,4 +17,4 @@ from orlop.server.monitoring import keep_watch
 
 Duty = Callable[[Context], Coroutine[Any, Any, None]]
 
-DUTIES: list[Duty] = [keep_watch, serve_frameworks, call_hooks]
+DUTIES: list[Duty] = [autoscale, keep_watch, serve_frameworks, call_hooks]

@@ -7,6 +7,7 @@ import msgspec
 
 from orlop.control import apps, views, why
 from orlop.control.dry_run import plan_deploy
+from orlop.control.scaling import explain
 from orlop.control.state import State
 from orlop.model.errors import Invalid, NotFound
 from orlop.model.spec import Deployment
@@ -222,7 +223,7 @@ async def run(call: Call) -> RunView:
         tasks = sorted(state.tasks_of[service.id], key=lambda task: task.id)
         if not service.one_off or not tasks:
             raise NotFound(f"{key} is not a one-off task")
-        no_room = "" if tasks[-1].held_on else service.waiting
+        no_room = "" if tasks[-1].held_on else explain.lack_of_room(state, service)
         return RunView(control.sequence, views.task_view(state, tasks[-1]), no_room)
 
     return await call.read(find)

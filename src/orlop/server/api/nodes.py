@@ -1,9 +1,12 @@
 """Nodes and pools."""
 
+import asyncio
+
 import msgspec
 
 from orlop.control import nodes, views, why
 from orlop.model.records import Token
+from orlop.model.scaling import check_scaling
 from orlop.model.views import (
     DrainView,
     JoinTokenRequest,
@@ -15,6 +18,7 @@ from orlop.model.views import (
     Why,
 )
 from orlop.model.wire import RemoveStrangers
+from orlop.providers.registry import check_provider
 from orlop.server import tokens
 from orlop.server.routing import Call, Routes
 
@@ -83,17 +87,25 @@ async def list_pools(call: Call) -> list[PoolView]:
     )
 
 
+async def _pool_change(call: Call) -> PoolChange:
+    change = await call.body(PoolChange)
+    if change.scaling:
+        check_scaling(change.scaling)
+        await asyncio.to_thread(check_provider, change.scaling)  # It imports the provider.
+    return change
+
+
 @routes.add("POST", "/pools/{pool}")
 async def create_pool(call: Call) -> msgspec.Raw:
     """Add a pool."""
-    change = await call.body(PoolChange)
+    change = await _pool_change(call)
     return await call.write(lambda state: nodes.set_pool(state, call.path("pool"), change, create=True))
 
 
 @routes.add("PATCH", "/pools/{pool}")
 async def change_pool(call: Call) -> msgspec.Raw:
     """Change a pool."""
-    change = await call.body(PoolChange)
+    change = await _pool_change(call)
     return await call.write(lambda state: nodes.set_pool(state, call.path("pool"), change, create=False))
 
 
