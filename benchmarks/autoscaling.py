@@ -69,6 +69,8 @@ def slot_rule(question: Question) -> Answer:
     decision.buy = [Buy(pool, kind.name, "", {}, {}, size, kind.price, "by the slot rule")] * math.ceil(
         delta / size
     )
+    if coming or decision.buy:
+        decision.provided_for = {each.request.name for each in picture.waiting}
     idle = [m for m in ready if not m.work and has_passed(m.freed_at + rules.idle_time_s)]
     decision.release = [
         Release(member.node.name, "it is idle") for member in idle[: max(0, int(-delta // size))]

@@ -15,6 +15,7 @@ from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, Time
 from orlop.model.frameworks import FrameworkTokenRequest, FrameworkView
 from orlop.model.hooks import HookSpec, HookView
 from orlop.model.overview import Overview
+from orlop.model.scaling import Scaling
 from orlop.model.servers import ServerView
 from orlop.model.snapshot import Snapshot
 from orlop.model.spec import Deployment
@@ -238,6 +239,19 @@ class Client:
 
     def change_pool(self, pool: str, **settings: Any) -> None:
         self._do("PATCH", path_of("pools", pool), views.PoolChange(**settings))
+
+    def scaling(self, pool: str) -> Scaling | None:
+        return self._http.get(path_of("pools", pool, "scaling"), Scaling | None)  # type: ignore[arg-type]
+
+    def why_pool(self, pool: str) -> Why:
+        return self._http.get(path_of("pools", pool, "why"), Why)
+
+    def rebalance(
+        self, *, pool: str = "", app: str = "", labels: Mapping[str, str] | None = None, dry_run: bool = False
+    ) -> list[views.MoveView]:
+        """Returns the moves once they are stored. They are then made within each service's budget."""
+        body = views.RebalanceRequest(pool, app, dict(labels or {}), dry_run)
+        return self._http.write("POST", path_of("rebalance"), list[views.MoveView], body)
 
     def remove_pool(self, pool: str) -> None:
         self._do("DELETE", path_of("pools", pool))

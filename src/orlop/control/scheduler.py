@@ -53,6 +53,8 @@ def review_queue(state: State) -> None:
     agenda.no_victims.clear()
     limit = state.now - state.settings.starving_after_s
     starving = [key for key, tasks in queue.items() if tasks[0].created_at <= limit and not tasks[0].replaces]
+    # Room that is held lies idle, and there is no need of it where a node is on its way.
+    starving = [key for key in starving if key not in state.findings.decision.provided_for]
     reviews_left = min(_MOST_REVIEWS, 1 + _MOST_TASK_VISITS // (1 + len(state.tasks)))
     holds_left = _MOST_HOLDS
     seen: set[str] = set()

@@ -80,6 +80,8 @@ async def _decide(server: Context, scaler: Autoscaler) -> float:
     writer.control.state.findings.servers = frozenset(host for host in hosts if not is_loopback(host))
     await writer.write(scaler.tend)
     question = await writer.read(scaler.survey)
+    if question is None:
+        return 0
     began = time.monotonic()
     answer = await asyncio.to_thread(think, question)
     took_s = time.monotonic() - began

@@ -74,7 +74,8 @@ class Scaler:
         world, scaler = self._world, self._scaler
         try:
             world.write(scaler.tend, "")
-            world.write(partial(scaler.act, answer=self.think(scaler.survey(world.state))), "")
+            if question := scaler.survey(world.state):
+                world.write(partial(scaler.act, answer=self.think(question)), "")
         except Unavailable:
             scaler.try_again(_RETRY_S)
             raise

@@ -76,6 +76,8 @@ def refuse(trial: Trial, need: Need, why: str) -> None:
 def say_what_is_coming(trial: Trial, need: Need) -> None:
     coming = {berth.name: berth.node.pool for berth in need.seats if berth.phase is Phase.COMING}
     if coming:
+        if not need.left:
+            trial.decision.provided_for.add(need.name)
         pools = ", ".join(dict.fromkeys(coming.values()))
         trial.decision.waiting[need.name] = f"{plural(len(coming), 'node')} on the way in the pool {pools}"
 

@@ -9,14 +9,17 @@ from collections.abc import Collection
 from orlop.control.planner import buying, node_rules
 from orlop.control.planner.groups import Berth, Stock, offered
 from orlop.control.planner.offers import Offer
-from orlop.control.planner.picture import Move, Phase, Release, Work
+from orlop.control.planner.picture import Move, Phase, Release, Work, total_of
 from orlop.control.planner.shrinking import why_needed
 from orlop.control.planner.trial import Trial
 from orlop.model.units import format_duration, format_number
+from orlop.placement import Request
+from orlop.placement.values import UNIT
 
 _MOST_FAILURES = 10  # The emptiest nodes are tried first, so after these the rest have little hope.
 _MOST_SWAPPED = 4  # Nodes that one new one may replace.
 _SHARE_AT_ONCE = 0.1
+_GRAIN_S = 30
 _SWAP_TIME_S = 60  # For which a new node goes on trying to take over from those that it replaces.
 _FITS = "its work fits on other nodes"
 
@@ -63,7 +66,9 @@ def _why_not_now(trial: Trial, stock: Stock) -> str:
 def _has_settled(trial: Trial, berth: Berth) -> bool:
     assert berth.group
     member, rules = berth.member, berth.group.rules
-    if trial.has_passed(max(member.filled_at + rules.settle_time_s, member.freed_at + rules.idle_time_s)):
+    if trial.has_passed(
+        max(member.filled_at + rules.settle_time_s, member.freed_at + rules.idle_time_s), _GRAIN_S
+    ):
         return True
     _explain(trial, berth, "its work has changed too lately to be moved")
     return False
@@ -85,7 +90,7 @@ def _merge(trial: Trial, stock: Stock, candidates: list[Berth]) -> bool:
             _explain(trial, berth, "emptier nodes are tried first")
             continue
         mark = trial.mark
-        moves, stranded = _evacuate(trial, [berth], receivers)
+        moves, stranded = _evacuate(trial, [berth], receivers, all_or_none=True)
         if why := _why_not_gone(trial, [berth], moves, stranded, kept):
             trial.undo(mark)
             _explain(trial, berth, why)
@@ -113,7 +118,7 @@ def _receivers(trial: Trial) -> list[str] | None:
 
 
 def _evacuate(
-    trial: Trial, berths: list[Berth], among: Collection[str] | None
+    trial: Trial, berths: list[Berth], among: Collection[str] | None, *, all_or_none: bool = False
 ) -> tuple[list[Move], list[Moving]]:
     """The largest work goes first, and work that must be near other work last."""
     for berth in berths:
@@ -125,27 +130,40 @@ def _evacuate(
         return bool(request.affinity), -max(shares, default=0)
 
     return _rehouse(
-        trial, sorted(((b, work) for b in berths for work in b.member.own_work), key=order), among
+        trial,
+        sorted(((b, work) for b in berths for work in b.member.own_work), key=order),
+        among,
+        all_or_none=all_or_none,
     )
 
 
 def _rehouse(
-    trial: Trial, moving: list[Moving], among: Collection[str] | None
+    trial: Trial, moving: list[Moving], among: Collection[str] | None, *, all_or_none: bool = False
 ) -> tuple[list[Move], list[Moving]]:
-    moves, stranded = [], []
+    alike: dict[tuple[Berth, Request], list[Work]] = {}
     for source, work in moving:
-        allowed, request = among, work.request
-        if request.spread and len(trial.replicas[request.name]) > 1:
-            # A spread that was asked for by name is not given up to save money.
-            key, names = request.spread[0], trial.berths if among is None else among
-            allowed = [
-                n for n in names if trial.berths[n].node.labels.get(key) == source.node.labels.get(key)
-            ]
-        if seats := trial.place(work.choices or (request,), 1, allowed):
-            moves.append(Move(work.id, source.name, seats[0].name))
-        else:
-            stranded.append((source, work))
+        alike.setdefault((source, work.request), []).append(work)
+    moves: list[Move] = []
+    stranded: list[Moving] = []
+    for (source, request), group in alike.items():
+        seats = trial.place(
+            group[0].choices or (request,), len(group), _allowed(trial, source, request, among)
+        )
+        moves += [Move(each.id, source.name, seat.name) for each, seat in zip(group, seats, strict=False)]
+        stranded += [(source, each) for each in group[len(seats) :]]
+        if stranded and all_or_none:
+            break
     return moves, stranded
+
+
+def _allowed(
+    trial: Trial, source: Berth, request: Request, among: Collection[str] | None
+) -> Collection[str] | None:
+    """A spread that was asked for by name is not given up to save money."""
+    if not request.spread or len(trial.replicas[request.name]) < 2:
+        return among
+    key, names = request.spread[0], trial.berths if among is None else among
+    return [name for name in names if trial.berths[name].node.labels.get(key) == source.node.labels.get(key)]
 
 
 def _why_not_gone(
@@ -203,11 +221,12 @@ def _try_instead(
     stranded: list[Moving],
     kept: tuple[int, str],
 ) -> bool:
-    if not all(offer.blank.takes([work.request]) for _, work in stranded):
+    needed = total_of(work for _, work in stranded)
+    if any(round(amount * UNIT) > offer.blank.free.get(name, 0) for name, amount in needed.items()):
         return False
     mark, new = trial.mark, trial.add(offer)
     trial.set_phase(new, Phase.READY)
-    more, stranded = _rehouse(trial, stranded, [new.name])
+    more, stranded = _rehouse(trial, stranded, [new.name], all_or_none=True)
     if _why_not_gone(trial, old, moves + more, stranded, kept):
         trial.undo(mark)
         return False

@@ -167,5 +167,6 @@ class Decision:
     groups: list[Verdict] = field(default_factory=list)
     staying: dict[str, str] = field(default_factory=dict)  # By node: "it stays, because ...".
     waiting: dict[str, str] = field(default_factory=dict)  # By request: what is done for it, or why nothing.
+    provided_for: set[str] = field(default_factory=set)  # Requests that have all their nodes on the way.
     growing: tuple[str, ...] = ()  # The pools that could buy yet more.
     next_at: float = float("inf")  # When time alone could change the decision.

@@ -1,5 +1,6 @@
 """A scratch copy of the cluster, on which purchases, placements and releases are tried and undone."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -50,10 +51,11 @@ class Trial:
     def groups(self) -> list[Group]:
         return [group for stock in self.stocks.values() for group in stock.groups]
 
-    def has_passed(self, time: float) -> bool:
-        """If it has not, the next decision is due when it does."""
+    def has_passed(self, time: float, grain_s: float = 0) -> bool:
+        """If it has not, the next decision is due when it does. Times within one grain share a decision."""
         if self.now <= time:
-            self.decision.next_at = min(self.decision.next_at, time + _JUST_AFTER_S)
+            due = math.ceil(time / grain_s) * grain_s if grain_s else time
+            self.decision.next_at = min(self.decision.next_at, due + _JUST_AFTER_S)
         return self.now > time
 
     @property

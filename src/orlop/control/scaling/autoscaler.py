@@ -1,6 +1,6 @@
 """When to decide, and what becomes of a decision. The server and the simulator drive it alike:
 
-once `due_at` has come:   write(tend), then read(survey), then think() on any thread, then write(act)
+once `due_at` has come:   write(tend), then read(survey); if that asks anything, think() and write(act)
 after every commit:       follow(changes)
 """
 
@@ -18,6 +18,9 @@ from orlop.control.tasks import is_lost
 from orlop.model.records import Machine, Node, NodeState, Pool, Purchase, Service, Supplier, Task, Volume
 
 _GATHER_S = 1.0  # What changes within this is decided on together.
+# A decision looks at every node, so a large cluster gathers for longer, unless work has begun to wait.
+_TASKS_PER_S, _LONGEST_GATHER_S = 200, 30.0
+_JUST_AFTER_S = 0.001
 _STEADY_S = 10.0  # Nodes often join or return in numbers, so rebalancing waits until none has for this long.
 _RELEVANT = (Task, Node, Service, Pool, Volume, Machine, Purchase, Supplier)
 
@@ -43,7 +46,7 @@ class Autoscaler:
     def __init__(self, state: State) -> None:
         self._state = state
         self.surveyor = Survey(state)
-        self._due_at = state.now
+        self._tend_at = self._plan_at = state.now
         self._unsettled: dict[str, float] = {}  # By pool, when a node last joined or returned.
         self._served: dict[str, list[Move]] = {}  # By service, the moves that make room for it.
         self._told: list[str] = []
@@ -51,13 +54,14 @@ class Autoscaler:
     @property
     def due_at(self) -> float:
         has_work = any(pool.scaling or pool.rebalance for pool in self._state.pools.values())
-        return self._due_at if has_work or self._state.purchases or self._told else math.inf
+        return min(self._tend_at, self._plan_at) if has_work or self._told else math.inf
 
     def follow(self, changes: Sequence[Change]) -> None:
         now = self._state.now
         self.surveyor.follow(changes)
         if any(change.kind in _RELEVANT for change in changes):
-            self._due_at = min(self._due_at, now + _GATHER_S)
+            self._tend_at = min(self._tend_at, now + _GATHER_S)
+            self._plan_at = min(self._plan_at, now + self._gather_s(changes))
         for kind, key, before, after in changes:
             if kind is Pool and after and after.rebalance and not (before and before.rebalance):
                 self._unsettled[key] = now
@@ -67,27 +71,36 @@ class Autoscaler:
                 if (before is None or was_out) and self._state.pools[after.pool].rebalance:
                     self._unsettled[after.pool] = now
 
+    def _gather_s(self, changes: Sequence[Change]) -> float:
+        state = self._state
+        usual = min(_GATHER_S + len(state.tasks) / _TASKS_PER_S, _LONGEST_GATHER_S)
+        if any(change.kind is Pool or change.kind is Supplier for change in changes):
+            return _GATHER_S
+        if any(kind is Service and _waits_for_more(before, after) for kind, _, before, after in changes):
+            scalings = [pool.scaling for pool in state.pools.values() if pool.scaling]
+            waits = [each.wait_time_s for each in scalings]
+            waits += [g.wait_time_s for each in scalings for g in each.groups if g.wait_time_s is not None]
+            return min(usual, max(_GATHER_S, min(waits, default=0) + _JUST_AFTER_S))
+        return usual
+
     def try_again(self, in_s: float) -> None:
-        self._due_at = self._state.now + in_s
+        self._tend_at = self._plan_at = self._state.now + in_s
 
     def tend(self, state: State) -> None:
         """The steps that need no planner."""
         survey = self.surveyor
-        times = [
+        self._tend_at = min(
             purchases.expire(state, survey.up_since),
             healer.heal(state, survey.lost_at, survey.up_since),
             releases.follow(state),
-            *(
-                s.until
-                for each in state.suppliers.values()
-                for s in each.shortages.values()
-                if s.until > state.now
-            ),
-            *(max(since + _STEADY_S, state.now + _GATHER_S) for since in self._unsettled.values()),
-        ]
-        self._due_at = min(times)
+        )
 
-    def survey(self, state: State) -> Question:
+    def survey(self, state: State) -> Question | None:
+        if self._plan_at > state.now:
+            return None
+        ends = [shortage.until for each in state.suppliers.values() for shortage in each.shortages.values()]
+        steady = [max(since + _STEADY_S, state.now + _GATHER_S) for since in self._unsettled.values()]
+        self._plan_at = min((time for time in (*ends, *steady) if time > state.now), default=math.inf)
         self._served = {
             key: moves
             for key, moves in self._served.items()
@@ -106,7 +119,7 @@ class Autoscaler:
                 del self._unsettled[pool]
         now_set = {pool.id: pool.scaling for pool in state.pools.values() if pool.scaling}
         if answer.decision is None or now_set != {supply.pool: supply.scaling for supply in picture.supplies}:
-            self._due_at = min(self._due_at, state.now + _GATHER_S)
+            self._plan_at = min(self._plan_at, state.now + _GATHER_S)
             return
         self._carry_out(state, answer.decision)
 
@@ -124,7 +137,7 @@ class Autoscaler:
         if decision.growing != state.findings.decision.growing:
             state.agenda.room_changed = True  # The waiver holds only while a pool can grow.
         state.findings.decision = decision
-        self._due_at = min(self._due_at, decision.next_at)
+        self._plan_at = min(self._plan_at, decision.next_at)
 
     def _scope(self, state: State) -> rebalancing.Scope | None:
         automatic = frozenset(pool.id for pool in state.pools.values() if pool.rebalance)
@@ -138,6 +151,12 @@ class Autoscaler:
         return rebalancing.Scope(
             steady, room, waiving | steady, is_cautious=True, spared=steering.spared(state)
         )
+
+
+def _waits_for_more(before: Service | None, after: Service | None) -> bool:
+    if not (after and after.waiting):
+        return False
+    return not (before and before.waiting) or after.progress.pending > before.progress.pending
 
 
 def _is_under_way(state: State, move: Move) -> bool:

@@ -12,7 +12,18 @@ from orlop.control.scaling.purchases import supplier
 from orlop.control.scaling.releases import machine_of, why_kept
 from orlop.control.state import Change, State
 from orlop.control.tasks import may_be_running
-from orlop.model.records import Intent, Machine, Node, NodeState, Pool, Purchase, Service, Task, Volume
+from orlop.model.records import (
+    Intent,
+    Machine,
+    Node,
+    NodeState,
+    Pool,
+    Purchase,
+    Revision,
+    Service,
+    Task,
+    Volume,
+)
 from orlop.model.status import Desired
 
 _MOST_WAITING = 5_000  # Services. Those behind them have their turn as the first are placed.
@@ -28,6 +39,7 @@ class Survey:
         self._freed_at: dict[str, float] = {}
         self._members: dict[str, Member] = {}
         self._work: dict[str, dict[str, Work]] = {}  # By node and task.
+        self._choices: dict[str, tuple[placement.Request, ...]] = {}  # By revision.
 
     def follow(self, changes: Iterable[Change]) -> None:
         for kind, key, before, after in changes:
@@ -43,8 +55,13 @@ class Survey:
             elif kind is Pool:
                 self._members.clear()
                 self._work.clear()
+                self._choices.clear()
+            elif kind is Revision:
+                self._choices.pop(key, None)
             elif kind is Service and before and after and _standing(before) != _standing(after):
                 self._forget(self._state.tasks_of[key])
+                for revision in self._state.revisions_of[key] if before.owner != after.owner else ():
+                    self._choices.pop(revision.id, None)
 
     def picture(self, served: Iterable[str] = ()) -> Picture:
         """`served` are services for which room is being made already."""
@@ -101,7 +118,7 @@ class Survey:
         live = [task for task in state.tasks_on[node.id] if may_be_running(task)]
         for task in live:
             if task.id not in known and not task.leaving:
-                known[task.id] = _work(state, task, node.pool)
+                known[task.id] = self._describe(task, node.pool)
         # Tasks that are stopping are left out, so that nothing is bought for work that their room will take.
         work = [known[task.id] for task in live if not task.leaving]
         keep = why_kept(state, node)
@@ -114,7 +131,7 @@ class Survey:
             *(t for t in state.moving_to[node.id] if t.desired is Desired.RUN),
         ]
         for task in expected:
-            kept = _work(state, task, node.pool)._replace(is_passing=False)
+            kept = self._describe(task, node.pool)._replace(is_passing=False)
             devices = kept.devices if task.held_on else ()
             work.append(kept._replace(id="", devices=devices, stays=f"room there is kept for {task.service}"))
         since = max(self.up_since, machine.since if machine else 0)
@@ -132,6 +149,21 @@ class Survey:
             replaces=machine.replaces if machine else (),
         )
 
+    def _describe(self, task: Task, pool: str) -> Work:
+        state = self._state
+        if task.revision not in self._choices:
+            found = by_pool(state.occupancy.request(task.revision), state.pools, state.spec(task))
+            self._choices[task.revision] = tuple(found)
+        choices = self._choices[task.revision]
+        own = next((request for request in choices if pool in request.pools or not request.pools), None)
+        request = own or state.occupancy.request(task.revision)
+        resources = task.reserved or state.spec(task).task.reservations
+        if task.node and resources != request.resources:
+            request = replace(request, resources=resources)  # The pool's default has changed since.
+        stays = steering.why_fixed(state, task)
+        is_passing = bool(task.move_to) or task.desired is Desired.RETIRE
+        return Work(task.id, request, task.devices, stays, bool(task.bound_to), choices, is_passing)
+
 
 def _standing(service: Service) -> tuple[object, ...]:
     return service.revision, service.rollout.state, service.intent, service.owner
@@ -147,18 +179,6 @@ def _phase(state: State, node: Node, machine: Machine | None) -> Phase:
     if node.state is NodeState.SUSPECT:
         return Phase.SILENT
     return Phase.READY if node.condition == "ready" else Phase.CLOSED
-
-
-def _work(state: State, task: Task, pool: str) -> Work:
-    choices = by_pool(state.occupancy.request(task.revision), state.pools, state.spec(task))
-    own = next((request for request in choices if pool in request.pools or not request.pools), None)
-    request = own or state.occupancy.request(task.revision)
-    resources = task.reserved or state.spec(task).task.reservations
-    if task.node and resources != request.resources:
-        request = replace(request, resources=resources)  # The pool's default has changed since.
-    stays = steering.why_fixed(state, task)
-    is_passing = bool(task.move_to) or task.desired is Desired.RETIRE
-    return Work(task.id, request, task.devices, stays, bool(task.bound_to), tuple(choices), is_passing)
 
 
 def _supply(state: State, pool: Pool) -> Supply:
