@@ -15,8 +15,8 @@ from orlop.placement.values import Floats, Ints
 
 _MOST_REPLICAS = 1200  # In play at once. The best-filled machines beyond that are left alone.
 _MOST_MOVERS = 8  # Of one machine's replicas, tried in one step.
-_RAISE = 1.5
-_DECAY = 0.97
+_RAISE = 3
+_DECAY = 0.999  # Any quicker, and the search forgets where it has been and goes round in circles.
 _STEPS_PER_REPLICA = 30  # Before one attempt is given up.
 _FAILURES = 12  # In a row, before the search is.
 
