@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from benchmarks.fleet import lp_bound, mixed
 from orlop.placement import Cluster, MachineType, Request, cheapest_fleet
 from orlop.placement.fleet import budget
 from tests.placement.scenes import NAMES, random_node, random_request
@@ -186,3 +187,15 @@ def test_a_time_limit_ends_the_search_and_an_effort_reads_no_clock(monkeypatch):
 def test_bad_input_is_named(call, named):
     with pytest.raises(ValueError, match=named):
         call()
+
+
+def test_large_replicas_come_close_to_the_linear_bound():
+    """Few fit on a machine, so the program's cost stands still for many rounds before it falls."""
+    random, (_, types) = Random(1), mixed(1)
+    requests = [
+        Request(f"s{n}", {"cpu": random.randint(16, 100) / 4, "memory": random.randint(16, 400) * 2**28}, 33)
+        for n in range(30)
+    ]
+    types = [*types[:9], MachineType("x", {"cpu": 32, "memory": 2**37}, price=1.7)]
+    fleet = cheapest_fleet(requests, types, effort=0.2)
+    assert not fleet.unfit and 1 <= fleet.price / lp_bound(requests, types, fleet) < 1.02

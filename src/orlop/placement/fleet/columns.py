@@ -35,7 +35,7 @@ def generate(
         best = min(start, _settle(problem, exact, budget), key=problem.rank)
         return best, problem.cost(best)
     program = _Program(problem, problem.demand, problem.stock, start)
-    _improve(program, random, budget, patience=3, until=0.5)
+    _improve(program, random, budget, patience=6, until=0.5)
     bound = program.cost
     return min(start, _settle(problem, _dive(program, random, budget), budget), key=problem.rank), bound
 
@@ -105,13 +105,15 @@ def _improve(program: _Program, random: Generator, budget: Budget, patience: int
     misses = 0
     program.solve(budget)
     while misses < patience and budget.used < until:
-        before = program.cost
-        if program.add(_bargains(program, random, budget)):
+        # The cost is no guide: it may stand still for many rounds while the prices settle.
+        if program.add(_bargains(program, random, budget, 0.4 * (1 + misses))):
             program.solve(budget)
-        misses = misses + 1 if abs(before - program.cost) < 2e-5 * before + 1e-12 else 0
+            misses = 0
+        else:
+            misses += 1
 
 
-def _bargains(program: _Program, random: Generator, budget: Budget) -> list[Machine]:
+def _bargains(program: _Program, random: Generator, budget: Budget, daring: float) -> list[Machine]:
     """Fillings that are worth more, at the program's prices, than their machines cost."""
     problem, shapes = program.problem, len(program.demand)
     items, types = np.flatnonzero(program.demand), np.flatnonzero(program.stock)
@@ -119,7 +121,7 @@ def _bargains(program: _Program, random: Generator, budget: Budget) -> list[Mach
         return []
     types = np.resize(random.permutation(types), max(_LANES, len(types)))
     worth = np.maximum(program.duals[items], 1e-9)
-    noise = random.uniform(0, 0.4, (len(types), 1)) * random.standard_normal((len(types), len(items)))
+    noise = random.uniform(0, daring, (len(types), 1)) * random.standard_normal((len(types), len(items)))
     appeal = worth ** random.uniform(1, 1.5, (len(types), 1)) * np.exp(noise)
     first = random.integers(len(items), size=len(types))
     counts = fill(problem, types, items, program.demand[items], appeal, budget, first)
