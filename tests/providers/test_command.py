@@ -199,6 +199,7 @@ async def test_a_type_may_have_its_own_spawn_command(provider_with):
         ({"destroy_command": " "}, "destroy_command is empty"),
         ({"spawn_command": "spawn {slot}"}, "Did you mean slots"),
         ({"destroy_command": "destroy {image}"}, "no placeholder {image}"),
+        ({"spawn_command": "spawn\xa0{slots}"}, "no-break space"),
         ({"spawn_command": "spawn 'x"}, "no closing quotation"),
         ({"spawn_command": "sudo bash -lc 'spawn {image}'"}, "another shell"),
         ({"spawn_command": ["sh", "-c", "spawn {image}"]}, "ORLOP_IMAGE"),

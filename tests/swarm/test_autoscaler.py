@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+from msgspec.structs import replace
 
 from orlop.model.errors import Conflict, Unavailable
 from orlop.model.scaling import Group, MachineSpec, Scaling
@@ -325,3 +326,39 @@ async def test_without_a_way_to_release_no_node_is_drained(world_with):
     world.undeploy("web")
     await world.run(40, step=4)
     assert world.availability(name) == "active"
+
+
+async def test_a_provider_may_use_the_name_of_a_machine_that_it_has_just_destroyed(world_with):
+    world = world_with(types=())
+    buy, remove = world.cloud.buy, world.remove_node
+    world.cloud.buy = lambda order: buy(replace(order, name="only"))
+    await with_a_node(world)
+    world.undeploy("web")
+
+    async def refuse(node):
+        raise Conflict("not now")
+
+    world.remove_node = refuse
+    await world.run(30)
+    assert not world.cloud.held
+    world.deploy("next")
+    await world.run(8)
+    world.remove_node = remove
+    world.join("only", id="second")
+    await world.run(3)
+    assert list(world.nodes) == ["second"] and list(world.autoscaler.books.machines) == ["only"]
+    assert len(world.cloud.orders) == 2
+
+
+async def test_a_machine_too_small_for_its_task_is_not_ordered_again_at_every_turn(world_with):
+    world = world_with(types=(), slot={"cpu": 1})
+    name = await with_a_node(world)
+    world.deploy("big", cpus=2)
+    buy = world.cloud.buy
+
+    async def one_slot(order):
+        return [replace(machine, slots=1) for machine in await buy(order)]
+
+    world.cloud.buy = one_slot
+    await world.run(20)
+    assert name in world.cloud.held and len(world.cloud.orders) <= 3

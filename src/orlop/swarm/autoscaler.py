@@ -107,6 +107,7 @@ class Autoscaler:
             service_ids=tuple(service.id for service in services),
             image=dig(template, "ContainerSpec.Image") or buy.labels.get(_IMAGE_LABEL, ""),
             cpus=cpus,
+            boot_timeout_s=buy.boot_timeout_s,
         )
         log.info("ordering %s %s (order %s)", describe_buy(buy), buy.reason, key)
 

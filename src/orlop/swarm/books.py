@@ -33,6 +33,7 @@ class Purchase(Struct, omit_defaults=True):
     service_ids: tuple[str, ...] = ()
     image: str = ""
     cpus: float = 0
+    boot_timeout_s: float = 0
 
 
 class Setback(Struct, omit_defaults=True):

@@ -13,7 +13,6 @@ from orlop.swarm.settings import Settings
 from orlop.swarm.snapshot import Json, Snapshot, SwarmNode, Task
 
 _OTHERS = "others"  # The pool of nodes that may take work, but count towards no bound.
-_PLENTY = 10**15
 _HEAL_EVERY_S = 60
 _WARY_S = 3600  # After a move has failed. Swarm may have a rule that we do not know of.
 
@@ -31,23 +30,14 @@ class Painter:
         self._may_heal = now >= books.healed_at + _HEAL_EVERY_S
 
     def picture(self) -> Picture:
-        waiting = self._waiting()
-        supply = self._supply([*self._overhead, *(each.request for each in waiting)])
-        return Picture(self._now, [supply], list(self._members()), waiting, self._overhead)
+        return Picture(self._now, [self._supply()], list(self._members()), self._waiting(), self._overhead)
 
-    def _supply(self, requests: list[Request]) -> Supply:
+    def _supply(self) -> Supply:
         books, services = self._books, self._snapshot.services
         samples = {
             kind: Node(kind or "sample", each.resources, platform=each.platform, attributes=each.attributes)
             for kind, each in books.samples.items()
         }
-        # Until a provider without types has shown what it makes, any task may fit that. The slot rule alone
-        # would never buy for one that reserves no CPU, or that a constraint keeps off the manager's slots.
-        roomy = {
-            name: 1024 if name == "gpu" else _PLENTY for request in requests for name in request.resources
-        }
-        if not (books.orders or books.machines):
-            samples.setdefault("", Node("sample", roomy))
         unavailable = {
             (key.partition("/")[0], key.partition("/")[2]): setback.reason
             for key, setback in books.shortages.items()

@@ -12,7 +12,7 @@ from orlop.model.errors import OrlopError
 from orlop.model.machines import Machine, Order, Refused, SoldOut
 from orlop.model.scaling import Scaling
 from orlop.providers import Provider
-from orlop.swarm.books import Books, Owned, Purchase
+from orlop.swarm.books import Books, Departure, Owned, Purchase
 from orlop.swarm.manager import Invitation
 from orlop.swarm.tending import NEVER_JOINED
 
@@ -41,19 +41,17 @@ class Purchaser:
     def carry_out(self) -> None:
         """Starts whatever the books call for. They must have been saved."""
         books, now = self._books, self._clock()
-        for key, purchase in books.orders.items():
-            if len(self.calls) < _ORDERS_AT_ONCE and key not in self.calls:
-                self._start(key, self._buy(purchase))
-        leaving = [
-            name
-            for name, owned in books.machines.items()
-            if (going := owned.departure)
-            and going.is_final
-            and not going.is_gone
-            and now >= going.setback.until
-        ]
-        if leaving and "release" not in self.calls:
+        leaving = [name for name, owned in books.machines.items() if _is_due(owned.departure, now)]
+        # Galaxy's commands never overlapped, and may give a new machine the name of one just destroyed.
+        if (
+            leaving
+            and "release" not in self.calls
+            and (self._kinds or self.calls.keys().isdisjoint(books.orders))
+        ):
             self._start("release", self._release(leaving))
+        for key, purchase in books.orders.items() if self._kinds or not leaving else ():
+            if len(self.calls) < (_ORDERS_AT_ONCE if self._kinds else 1) and key not in self.calls:
+                self._start(key, self._buy(purchase))
         if now >= self._listed_at + _LIST_EVERY_S and "list" not in self.calls:
             self._listed_at = now
             self._start("list", self._compare())
@@ -103,7 +101,13 @@ class Purchaser:
         )
 
     def _receive(self, purchase: Purchase, machines: Sequence[Machine]) -> bool:
-        new = [machine for machine in machines if machine.name not in self._books.machines]
+        books = self._books
+        for name in (machine.name for machine in machines if machine.name in books.machines):
+            if (departure := books.machines[name].departure) and departure.is_gone:
+                books.machines[f"the earlier {name}"] = books.machines.pop(
+                    name
+                )  # Its node is still to be removed.
+        new = [machine for machine in machines if machine.name not in books.machines]
         # Those that do not say how large they are share what the others leave.
         unsaid = sum(machine.slots is None for machine in new)
         share = max(1.0, (purchase.slots - sum(machine.slots or 0 for machine in new)) / max(unsaid, 1))
@@ -111,7 +115,7 @@ class Purchaser:
             slots = purchase.slots if purchase.type else share if machine.slots is None else machine.slots
             own = replace(purchase, name=machine.name, slots=slots, at=self._clock())
             own.is_sized = machine.slots is not None
-            self._books.machines[machine.name] = Owned(own)
+            books.machines[machine.name] = Owned(own)
             log.info("%s is on its way", machine.name)
         return bool(new)
 
@@ -151,6 +155,10 @@ class Purchaser:
         for name in sorted(strangers - self._strangers):
             log.warning("the provider has a machine %s of which there is no record; it is left alone", name)
         self._strangers = strangers
+
+
+def _is_due(departure: Departure | None, now: float) -> bool:
+    return bool(departure and departure.is_final and not departure.is_gone and now >= departure.setback.until)
 
 
 def _report(what: str, error: Exception) -> None:

@@ -12,12 +12,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from orlop.model.constraints import parse_constraint
 from orlop.model.errors import Invalid
 from orlop.model.scaling import ZONE
 from orlop.model.units import format_duration
 from orlop.model.validation import check_name
-from orlop.placement import Node
 from orlop.swarm.books import (
     GIVEN_LABEL,
     KEEP_LABEL,
@@ -125,7 +123,7 @@ class Tender:
             del self._books.machines[name]
         elif owned.node_id:
             self._give_up(name, owned, "it was removed from the Swarm")
-        elif self._now > owned.purchase.at + (limit_s := self._boot_timeout_s(owned.purchase)):
+        elif self._now > owned.purchase.at + (limit_s := owned.purchase.boot_timeout_s):
             self._books.shortage(owned.purchase).suffer(
                 f"{name} did not join in {format_duration(limit_s)}", self._now
             )
@@ -135,16 +133,6 @@ class Tender:
         log.warning("releasing %s, because %s", name, reason)
         owned.departure = Departure(reason, self._now, is_final=True)
 
-    def _boot_timeout_s(self, purchase: Purchase) -> float:
-        scaling, node = self._settings.scaling, Node(purchase.name, labels=purchase.labels)
-        for group in scaling.groups:
-            if all(
-                rule.matches(node.attribute(rule.attribute))
-                for rule in map(parse_constraint, group.constraints)
-            ):
-                return scaling.within(group).boot_timeout_s
-        return scaling.boot_timeout_s
-
     def _watch(self, owned: Owned, node: SwarmNode) -> dict[str, str]:
         """Notes what the node has been doing. Returns a label for it, if it has come to hold data."""
         tasks = self._snapshot.own_tasks(node)
@@ -153,7 +141,9 @@ class Tender:
             owned.keep = f"it has the label {KEEP_LABEL}={node.labels[KEEP_LABEL]}"
         elif owned.keep.startswith("it has the label"):
             owned.keep = ""  # Somebody has given the data up.
-        recent = (task for task in tasks if task.is_placed or task.version > owned.version)
+        recent = (
+            task for task in tasks if (task.is_placed and node.is_ready) or task.version > owned.version
+        )
         volume = next(filter(None, (lasting_volume(task.spec) for task in recent)), "")
         if volume and not owned.keep:
             owned.keep = f"it holds the volume {volume}"

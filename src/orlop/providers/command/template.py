@@ -31,6 +31,8 @@ def check_command(key: str, command: Command, placeholders: Collection[str]) -> 
         raise Invalid(f"{key} cannot be read: {str(error).lower()}") from None
     if not words or "\0" in "".join(command):
         raise Invalid(f"{key} has a null character" if words else f"{key} is empty")
+    if isinstance(command, str) and "\xa0" in command:
+        raise Invalid(f"{key} has a no-break space, which does not divide words", "Type a plain one.")
     for name in (name for word in words for name in _names(word) if name not in placeholders):
         listed = ", ".join(f"{{{each}}}" for each in placeholders) or "none"
         hint = suggestion(name, placeholders) or f"It has {listed}. For a plain brace, write two."
