@@ -80,6 +80,7 @@ def _operation(route: Route, signature: Signature, schemas: _Schemas) -> Json:
         "tags": [module],
         "summary": summary.removesuffix("."),
         "description": f"{more.strip()}\n\nIt needs {needs}.".lstrip(),
+        "x-orlop-role": route.role,
         "parameters": list(_parameters(route, signature)),
         "responses": _success(signature, schemas) | _failures(*FAILURES),
     }

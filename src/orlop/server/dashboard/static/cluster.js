@@ -104,7 +104,7 @@ export const sortedServices = derived(() =>
 
 export const apps = derived(() => Map.groupBy(sortedServices(), (service) => service.app));
 
-export const waiting = derived(() => sortedServices().filter((service) => service.state === "waiting"));
+export const waiting = derived(() => sortedServices().filter((service) => service.state === "waiting" || (service.pending && service.message)));
 
 export const unsettled = derived(() =>
   sortedServices().filter((service) => !service.one_off && !SETTLED_WELL.includes(service.state)),

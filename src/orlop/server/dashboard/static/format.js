@@ -22,6 +22,11 @@ export function amount(resource, value) {
   return resource === "memory" ? size(value) : number(value);
 }
 
+/** With its unit, where nothing beside it says what it is. */
+export function quantity(resource, value) {
+  return resource === "cpu" ? plural(value, "core") : resource === "gpu" ? plural(value, "device") : amount(resource, value);
+}
+
 export function resourceName(resource) {
   return RESOURCES.get(resource) ?? resource;
 }

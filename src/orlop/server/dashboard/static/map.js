@@ -4,7 +4,7 @@ import { live } from "./api.js";
 import { cells } from "./cells.js";
 import { apps, cluster, derived, load, matching, sortedNodes, sortedServices, totalLoad, unsettled } from "./cluster.js";
 import { h } from "./dom.js";
-import { amount, byName, number, percent, plural, resourceName } from "./format.js";
+import { byName, number, percent, plural, resourceName } from "./format.js";
 import * as parts from "./parts.js";
 import { option, setOptions, to } from "./route.js";
 
@@ -119,7 +119,7 @@ function poolCard({ name, count, load, zones }, look) {
 function nodeCard(node, { app }) {
   const row = (resource, gauge) => {
     const { reserved, total } = load(node, resource);
-    const figure = h("span.figure", `${percent(reserved, total)} of ${amount(resource, total)}`);
+    const figure = h("span.figure", percent(reserved, total));
     return total > 0 && [h("span.dim", resourceName(resource)), gauge ?? parts.meter(resource, load(node, resource)), figure];
   };
   return h(

@@ -66,7 +66,8 @@ export function nodePage(name) {
 
 function about(node) {
   const chips = (items) => items.map((item) => h("code.chip", item));
-  const why = live(url`/nodes/${node.name}/why`).data;
+  const shownAbove = /^(pool: [^,]*|\S+: .* of .* reserved)$/;
+  const notes = live(url`/nodes/${node.name}/why`).data?.details.filter((line) => !shownAbove.test(line)) ?? [];
   return parts.facts([
     ["Pool", node.pool],
     ["Role", node.role],
@@ -76,7 +77,7 @@ function about(node) {
     ["Drivers", chips(node.drivers)],
     ["Labels", chips(Object.entries(node.labels).map(([key, value]) => `${key}=${value}`))],
     ["GPUs", node.gpus.length && parts.devices(node.gpus)],
-    ["Notes", why && h("ul.lines", [why.summary, ...why.details].map((line) => h("li", line)))],
+    ["Notes", notes.length && h("ul.lines", notes.map((line) => h("li", line)))],
   ]);
 }
 

@@ -2,7 +2,7 @@
 
 import { apps, derived, now } from "./cluster.js";
 import { h } from "./dom.js";
-import { amount, duration, moment, number, percent, resourceName, sentence } from "./format.js";
+import { amount, duration, moment, number, percent, quantity, resourceName, sentence } from "./format.js";
 import { option, setOptions, to } from "./route.js";
 
 export const HUES = 10;
@@ -99,7 +99,7 @@ export function width(part, whole) {
 }
 
 export function describeLoad(resource, { total, reserved, used }) {
-  const text = `${amount(resource, reserved)} of ${amount(resource, total)} reserved`;
+  const text = `${amount(resource, reserved)} of ${quantity(resource, total)} reserved`;
   return used === undefined ? text : `${text}, ${amount(resource, used)} used`;
 }
 
@@ -120,7 +120,7 @@ export function loadTile(resource, load) {
     resourceName(resource),
     [percent(load.reserved, load.total), h("small", ` reserved${used}`)],
     meter(resource, load),
-    h(".note", `${amount(resource, load.reserved)} of ${amount(resource, load.total)}`),
+    h(".note", `${amount(resource, load.reserved)} of ${quantity(resource, load.total)}`),
   );
 }
 
