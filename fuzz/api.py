@@ -28,7 +28,9 @@ def fuzz(*options: str) -> int:
         cluster.up("shop", web=sleeper(2, cpus=0.1))
         token = (cluster.home / "local/server/admin.token").read_text().strip()
         url = Client(token=token).url
-        request = urllib.request.Request(f"{url}/v1/openapi.json", headers={"Authorization": f"Bearer {token}"})
+        request = urllib.request.Request(
+            f"{url}/v1/openapi.json", headers={"Authorization": f"Bearer {token}"}
+        )
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
             document = cluster.write("openapi.json", json.dumps(json.load(answer)))
         settings = {"SCHEMATHESIS_HOOKS": "fuzz.api_hooks", "PYTHONPATH": str(ROOT), "NO_PROXY": "*"}

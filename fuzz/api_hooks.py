@@ -1,6 +1,9 @@
 """Adjusts each of schemathesis's requests, so that it gets past the door and can do no harm outside."""
 
+import hashlib
+import json
 import os
+import random
 import zlib
 from contextlib import suppress
 from functools import cache
@@ -9,6 +12,7 @@ import schemathesis
 
 from orlop.client import AppSpec, Client, Deployment, OrlopError, ServiceSpec, TaskSpec
 from orlop.client.transport import Transport
+from orlop.model.limits import MAX_REPLICAS
 from orlop.model.node import NodeFacts
 from orlop.model.views import JoinRequest
 from orlop.pki.tokens import Ticket, hash_secret, new_secret
@@ -33,13 +37,21 @@ def before_call(context, case, kwargs):
     operation = case.operation
     restore(operation.label)
     case.headers["Authorization"] = f"Bearer {token_for(operation.definition.raw.get('x-orlop-role'))}"
-    case.body = disarmed(case.body)
     for name, value in case.query.items():
         if (name, value) in (("follow", True), ("follow", "true")) or (name == "wait" and is_number(value)):
             case.query[name] = {"follow": "false", "wait": 0.01}[name]
     # Random names find nothing, so most requests are given real ones.
     if zlib.crc32(repr((case.path_parameters, case.query, case.body)).encode()) % 4:
         aim(case)
+    case.body = disarmed(case.body)
+
+
+schemathesis.serializer.alias("application/x-tar", "application/octet-stream")
+
+
+@schemathesis.deserializer("application/x-ndjson")
+def read_lines(context, response):
+    return [json.loads(line) for line in response.content.splitlines()]
 
 
 def disarmed(value):
@@ -67,8 +79,32 @@ def aim(case):
         return  # Its agent could not come back.
     for place in (case.path_parameters, case.query):
         place.update({name: value for name, value in real.items() if name in place})
-    with suppress(KeyError, TypeError):
-        case.body["deployment"]["app"]["name"] = "shop"
+    if "digest" in case.path_parameters:
+        data = case.body if isinstance(case.body, bytes) else b""
+        case.path_parameters["digest"] = hashlib.sha256(data).hexdigest()
+    with suppress(AttributeError, KeyError, TypeError):  # It is a body that is meant to be refused.
+        make_plausible(case.operation.label, case.body, random.Random(repr(case.body)))
+
+
+def make_plausible(label, body, chance):
+    """With every field random, one is always wrong, and nothing past the first check would be reached."""
+
+    def few(fields):
+        return dict(chance.sample(sorted(fields.items()), min(len(fields), 2)))
+
+    if "deployment" in body:
+        service = (body["deployment"]["app"].get("services") or [{"task": {}}])[0]
+        service = few(service) | {"name": "web", "task": {"image": "web"} | few(service["task"])}
+        service |= {"mode": "replicated-job"} if label.endswith("/runs") else {}
+        body["deployment"] = {"app": {"name": "shop", "services": [service]}}
+    elif label.endswith("/scale"):
+        counts = body["replicas"].values()
+        body["replicas"] = {"web": count % 3 if 0 < count <= MAX_REPLICAS else count for count in counts}
+    elif label == "POST /v1/join":
+        body |= {"name": f"n{chance.getrandbits(30)}", "token_hash": chance.randbytes(32).hex()}
+    elif label.startswith("PUT /v1/hooks"):
+        for kind in ("url", "python") if body.get("command") else ():
+            body.pop(kind, None)
 
 
 @cache

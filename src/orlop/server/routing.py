@@ -66,9 +66,14 @@ class Call:
 
     async def body(self, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(await self.share.read(self.request) or b"{}", type=kind)
+            body = msgspec.json.decode(await self.share.read(self.request) or b"{}", type=kind)
+            # JSON has integers of any size. One that the store cannot hold would fail a whole commit.
+            msgspec.msgpack.encode(body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise Invalid(f"the request's body is wrong: {error}") from error
+        except OverflowError:
+            raise Invalid("the request's body has an integer of more than 64 bits") from None
+        return body
 
     async def read(self, query: Callable[[State], T]) -> T:
         def allowed(state: State) -> T:

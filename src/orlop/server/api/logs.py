@@ -36,7 +36,7 @@ class _Reader:
         self._call = call
         self._follow = call.flag("follow")
         self._tail = None if (tail := call.number("tail")) is None else int(tail)
-        self._since_ns = int((call.number("since") or 0) * 1e9)
+        self._since_ns = min(int((call.number("since") or 0) * 1e9), 2**63)
         self._taken: set[str] = set()  # Being read, or read to the end.
         self._reached_ns: dict[str, int] = {}
         self._failing: set[str] = set()  # Nodes that the caller has been told about.

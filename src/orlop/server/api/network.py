@@ -22,17 +22,20 @@ _EXAMINATION_S = 45
 
 @routes.add("GET", "/network", role="viewer")
 async def show_network(call: Call) -> NetworkView:
+    """Get the network's settings, subnets and addresses."""
     return await call.read(network.network_view)
 
 
 @routes.add("PATCH", "/network")
 async def change_network(call: Call) -> msgspec.Raw:
+    """Change the network's settings."""
     change = await call.body(NetworkChange)
     return await call.write(lambda state: network.change_network(state, change))
 
 
 @routes.add("POST", "/discovery-tokens")
 async def make_discovery_token(call: Call) -> NewToken:
+    """Make a token for Traefik or Prometheus."""
     body = await call.body(DiscoveryTokenRequest)
     token = Token("", "discovery", call.token.name, tokens.expiry(body.ttl_s))
     return await tokens.issue_once(call, token)
@@ -40,18 +43,21 @@ async def make_discovery_token(call: Call) -> NewToken:
 
 @routes.add("GET", "/discovery/traefik", role="discovery")
 async def for_traefik(call: Call) -> dict[str, Any]:
+    """Get routes for Traefik's HTTP provider."""
     via_nodes = _via_nodes(call)
     return await call.read(lambda state: discovery.for_traefik(state, via_nodes=via_nodes).document)
 
 
 @routes.add("GET", "/discovery/prometheus", role="discovery")
 async def for_prometheus(call: Call) -> list[dict[str, Any]]:
+    """Get targets for Prometheus's HTTP discovery."""
     via_nodes = _via_nodes(call)
     return await call.read(lambda state: discovery.for_prometheus(state, via_nodes=via_nodes))
 
 
 @routes.add("GET", "/doctor")
 async def examine(call: Call) -> list[Diagnosis]:
+    """Have nodes check themselves, as `orlop doctor` does."""
     wanted = list(dict.fromkeys(call.request.query.getall("node", [])))
     found = await call.read(
         lambda state: [

@@ -19,6 +19,7 @@ Json = dict[str, Any]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::([^}]*))?\}")
 _JSON = "application/json"
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
 _NOTHING = {"type": "object", "maxProperties": 0}
 _QUERY_SCHEMAS: dict[str, Json] = {
     "string": {"type": "string"},
@@ -87,7 +88,7 @@ def _operation(route: Route, signature: Signature, schemas: _Schemas) -> Json:
     if signature.body:
         operation["requestBody"] = {"content": {_JSON: {"schema": schemas.of(signature.body)}}}
     elif signature.streams.takes:
-        operation["requestBody"] = {"required": True, "content": {signature.streams.takes: {}}}
+        operation["requestBody"] = {"required": True, "content": {signature.streams.takes: _BYTES}}
     return operation
 
 
@@ -110,11 +111,12 @@ def _success(signature: Signature, schemas: _Schemas) -> Json:
     if gives == "websocket":
         return {"101": {"description": "A WebSocket, whose messages are internal."}}
     if gives and signature.answer is None:
-        return {"200": {"description": "A stream.", "content": {gives: {}}}}
-    text = "A stream, of which each line is like this." if gives else "Done."
-    return {
-        "200": {"description": text, "content": {gives or _JSON: {"schema": schemas.of(signature.answer)}}}
-    }
+        return {"200": {"description": "A stream.", "content": {gives: _BYTES}}}
+    schema = schemas.of(signature.answer)
+    if gives:
+        lines = {gives: {"schema": {"type": "array", "items": schema}}}
+        return {"200": {"description": "A stream, with one item on each line.", "content": lines}}
+    return {"200": {"description": "Done.", "content": {_JSON: {"schema": schema}}}}
 
 
 def _failures(*statuses: int) -> Json:

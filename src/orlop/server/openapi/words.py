@@ -31,6 +31,7 @@ PARAMETERS = {
     "driver": "The driver whose volume it is.",
     "follow": "Keep the stream open for what is still to come.",
     "force": "Do it although something is against it.",
+    "framework": "A framework's id.",
     "hook": "A hook's name.",
     "limit": "The most to list.",
     "no_keys": "Leave the cluster's keys out.",
@@ -43,6 +44,7 @@ PARAMETERS = {
     "task": "A task's id.",
     "token": "A token's id, as listed.",
     "user": "A user's name.",
+    "via": "`nodes` gives published ports on nodes, in place of tasks' own addresses.",
     "volume": "A volume's name.",
     "wait": "For how many seconds, up to 60, to wait for something new.",
 }
