@@ -98,8 +98,8 @@ def make_plausible(label, body, chance):
         service |= {"mode": "replicated-job"} if label.endswith("/runs") else {}
         body["deployment"] = {"app": {"name": "shop", "services": [service]}}
     elif label.endswith("/scale"):
-        counts = body["replicas"].values()
-        body["replicas"] = {"web": count % 3 if 0 < count <= MAX_REPLICAS else count for count in counts}
+        count = next(iter(body["replicas"].values()), 1)
+        body["replicas"] = {"web": count % 3 if 0 < count <= MAX_REPLICAS else count}
     elif label == "POST /v1/join":
         body |= {"name": f"n{chance.getrandbits(30)}", "token_hash": chance.randbytes(32).hex()}
     elif label.startswith("PUT /v1/hooks"):

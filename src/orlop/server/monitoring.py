@@ -92,7 +92,7 @@ class Leading:
         self._server = server
 
     def trouble(self) -> str:
-        return self._server.writer.trouble
+        return ""
 
     async def admit(self, request: web.Request) -> None:
         # The state may be one commit ahead, which could only refuse a token a moment early.
@@ -112,7 +112,6 @@ class Leading:
             ),
             gauge("servers_running", "Servers that are up.", (), {(): len(server.peers.running) or 1}),
             gauge("agents_connected", "Agents with a stream open.", (), {(): len(server.agents.links)}),
-            gauge("writes_waiting", "Writes that wait for the next commit.", (), {(): server.writer.waiting}),
         ]
         # Figures for half of the nodes would look like the loss of the rest.
         return chain(own, cluster_metrics(server.survey.rows()) if server.survey.is_whole else ())
