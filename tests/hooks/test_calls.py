@@ -9,7 +9,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from orlop.model.errors import Invalid, OrlopError
-from orlop.model.hooks import HookCall, HookSpec, HookTask, check_hook
+from orlop.model.hook_rules import check_hook
+from orlop.model.hooks import HookCall, HookSpec, HookTask
 from orlop.server.hook_calls import check_callable, make
 from tests.local.harness import is_alive
 from tests.support import until

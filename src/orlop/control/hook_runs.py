@@ -125,7 +125,9 @@ def _is_over(state: State, task: Task) -> bool:
 
 def _has_news(state: State, run: HookRun, task: Task) -> bool:
     told, node = run.task, state.nodes[task.node]
-    whereabouts = node.id, node.facts.address, address_of(state, task), tuple(port_addresses(state, task))
+    # This is asked of every task at every reconcile, and judging an address is dear.
+    ip = told.ip if task.status.ip == told.ip else address_of(state, task)
+    whereabouts = node.id, node.facts.address, ip, tuple(port_addresses(state, task))
     return not run.starts or whereabouts != (told.node, told.node_ip, told.ip, told.ports)
 
 

@@ -5,7 +5,8 @@ from typing import Annotated
 import msgspec
 
 from orlop.control import hooks
-from orlop.model.hooks import HookSpec, HookView, check_hook
+from orlop.model.hook_rules import check_hook
+from orlop.model.hooks import HookSpec, HookView
 from orlop.server.hook_calls import check_callable
 from orlop.server.hooks import seal_hook
 from orlop.server.routing import Call, Routes
