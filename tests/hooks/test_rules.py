@@ -7,9 +7,11 @@ from orlop.control import apps, hooks, nodes, views, why
 from orlop.control.dry_run import plan_deploy
 from orlop.model.errors import Conflict, Invalid, NotFound
 from orlop.model.hooks import HookSpec
+from orlop.model.network import NetworkFacts
 from orlop.model.records import Content, TaskHook
-from orlop.model.spec import AppSpec, Limits, Mode, Port, RestartPolicy, UpdatePolicy
+from orlop.model.spec import AppSpec, Limits, Mode, Network, Port, RestartPolicy, UpdatePolicy
 from orlop.model.views import PoolChange
+from orlop.simulation.world import new_node
 from tests.control.harness import Cluster, service, with_image
 
 
@@ -324,3 +326,17 @@ def test_a_ceiling_cannot_come_down_on_running_tasks_and_what_waits_says_why():
 def test_a_senseless_ceiling_is_refused(ceiling):
     with pytest.raises(Invalid, match="ceiling"):
         pool(Cluster(), "default", **ceiling)
+
+
+def test_a_guest_has_its_address_in_the_create_call_and_leaks_none_by_failing_to_start():
+    cluster = Hooked(0, "h")
+    facts = new_node("a", {"cpu": 8}, {}).facts
+    cluster.add_node("a", facts=replace(facts, network=NetworkFacts(able=True, address="192.0.2.1")))
+    spec = service("vm", driver="vm", image="absent", networks=(Network("app_default"),))
+    cluster.submit(replace(spec, restart=RestartPolicy(max_attempts=19)))
+    cluster.until(lambda: cluster.tasks("vm")[0].status.failures == 20, 900)
+    held = {lease.addresses for lease in cluster.state.leases.values()}
+    cluster.down()
+    assert cluster.told() == ["create h", "destroy h"]
+    assert cluster.calls[0].run.task.ip == cluster.calls[1].run.task.ip in held
+    assert (len(held), list(cluster.state.leases)) == (3, ["a"])

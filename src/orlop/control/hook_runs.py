@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from orlop.control.network import address_of
+from orlop.control.network import address_of, allot
 from orlop.control.state import State
 from orlop.control.tasks import is_lost, is_never_twice, port_addresses
 from orlop.model.hooks import HookEvent, HookTask
@@ -58,6 +58,8 @@ def begin(state: State, task: Task) -> None:
     """For a task that has just been given its node."""
     if task.resumes:
         return  # The guest has been created, and its run passes to this task once that has it running.
+    if task.id in state.addresses.guests:
+        allot(state)  # So that the create call has its address.
     seen = _describe(state, task)
     names = tuple(hook.id for hook in in_order(state) if _applies(hook, seen))
     if names:
@@ -126,7 +128,7 @@ def _is_over(state: State, task: Task) -> bool:
 def _has_news(state: State, run: HookRun, task: Task) -> bool:
     told, node = run.task, state.nodes[task.node]
     # This is asked of every task at every reconcile, and judging an address is dear.
-    ip = told.ip if task.status.ip == told.ip else address_of(state, task)
+    ip = told.ip if told.ip and task.status.ip == told.ip else address_of(state, task)
     whereabouts = node.id, node.facts.address, ip, tuple(port_addresses(state, task))
     return not run.starts or whereabouts != (told.node, told.node_ip, told.ip, told.ports)
 
