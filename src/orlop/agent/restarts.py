@@ -29,7 +29,7 @@ def ending_of(exit: Exit, output: str) -> Ending:
         message = "it vanished, leaving no exit code"
     elif exit.out_of_memory:
         message = f"it ran out of memory (exit {exit.code})"
-    elif exit.code - 128 in signal.valid_signals() and exit.code - 128 < signal.SIGRTMIN:
+    elif 0 < exit.code - 128 < signal.SIGRTMIN:
         message = f"it was killed by signal {exit.code - 128} (exit {exit.code})"
     else:
         message = f"it exited with {exit.code}"

@@ -134,6 +134,17 @@ class DockerDriver:
                 ) from error
             raise
 
+    async def counters(self, task_id: str) -> tuple[float, int] | None:
+        """Seconds of CPU so far, and bytes of memory now, less the cache that the kernel can drop at once."""
+        path = route("containers", await self._open.tasks.container_id(task_id), "stats")
+        stats = await self._open.api.call("GET", path, None, stream="false", **{"one-shot": "true"})
+        memory = stats.get("memory_stats") or {}
+        if not (cpu_ns := stats.get("cpu_stats", {}).get("cpu_usage", {}).get("total_usage")):
+            return None  # It has stopped, or the engine has no cgroups to count in.
+        parts = memory.get("stats") or {}
+        cache = parts.get("total_inactive_file", parts.get("inactive_file", 0))
+        return cpu_ns / 1e9, max(0, memory.get("usage", 0) - cache)
+
     async def volumes(self) -> list[VolumeReport]:
         return await self._open.volumes.report()
 
