@@ -13,6 +13,7 @@ from orlop.compose.task import durations, task_of
 from orlop.compose.tree import Map
 from orlop.model.limits import MAX_REPLICAS
 from orlop.model.spec import AppSpec, Dependency, Deployment, Mode, ServiceSpec
+from orlop.model.validation import check_autoscale
 
 _CONDITIONS: dict[str, Any] = {
     "service_started": "started",
@@ -79,7 +80,7 @@ def _service(
         report.error(service.at("provider"), "Orlop runs no providers", "Give the service an image instead.")
     mode = _mode(deploy, extension, report)
     update, rollback = policies.update_policies(deploy, report)
-    return ServiceSpec(
+    spec = ServiceSpec(
         name=name,
         task=task_of(service, extension, project, aliases, local, report),
         mode=mode,
@@ -100,6 +101,10 @@ def _service(
         **extension.pick("never_twice max_concurrent"),
         **durations(extension, report, time_limit_s="time_limit"),
     )
+    if spec.autoscale:
+        with report.catching(extension.at("autoscale")):
+            check_autoscale(spec)
+    return spec
 
 
 def _mode(deploy: Map, extension: Map, report: Report) -> Mode:

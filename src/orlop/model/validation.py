@@ -81,7 +81,7 @@ def _check_service(spec: ServiceSpec) -> None:
         check_strategy(spec.placement.strategy)
     for constraint in spec.placement.constraints:
         parse_constraint(constraint)
-    _check_autoscale(spec)
+    check_autoscale(spec)
     if spec.schedule and not spec.mode.is_job:
         raise Invalid("only a job can have a schedule")
     if spec.placement.gang and (spec.mode.is_global or spec.max_concurrent):
@@ -109,7 +109,7 @@ def _check_service(spec: ServiceSpec) -> None:
             raise Invalid(f"{name} is {number}, which is out of range")
 
 
-def _check_autoscale(spec: ServiceSpec) -> None:
+def check_autoscale(spec: ServiceSpec) -> None:
     rule = spec.autoscale
     if rule is None:
         return
