@@ -19,6 +19,7 @@ from orlop.client import Client
 from orlop.compose import translate
 from orlop.model.constraints import STRATEGIES
 from orlop.model.errors import Invalid
+from orlop.model.settings_file import read_scaling
 from orlop.model.spec import AppSpec
 from orlop.model.units import plural
 from orlop.model.validation import check_strategy
@@ -51,6 +52,10 @@ _LONGEST_S = 20 * 365 * 86400
 @click.option("--resource", metavar="NAME=AMOUNT", multiple=True, help="Any other resource of theirs.")
 @click.option("--label", metavar="KEY=VALUE", multiple=True, help="A label of theirs.")
 @click.option("--zones", metavar="A,B,...", help="The zones that they are dealt out over.")
+@click.option("--scaling", type=_PATH, help="Scaling settings for the default pool, with prices by the hour.")
+@click.option(
+    "--boot-time", type=SECONDS, default=120, show_default=True, help="What a bought machine takes."
+)
 @click.option("--fault", "faults", metavar="FAULT", multiple=True, help="Such as '10m lose zone=a for 5m'.")
 @click.option("--faults", "fault_file", type=_PATH, help="A file of faults, one a line.")
 @click.option("--strategy", "strategies", metavar="NAME", multiple=True, help="One to try. By default, all.")
@@ -65,6 +70,8 @@ def simulate(
     trace: Path | None,
     snapshot: bool,
     nodes: tuple[str, ...],
+    scaling: Path | None,
+    boot_time: float,
     faults: tuple[str, ...],
     fault_file: Path | None,
     strategies: tuple[str, ...],
@@ -94,10 +101,18 @@ def simulate(
     if live:
         fleet.add_snapshot(live)
     _add_nodes(fleet, nodes, **alike)
+    settings = read_scaling(scaling) if scaling else None
+    if settings and not settings.types:
+        raise Invalid(f"{scaling} has no machine types, so nothing says what would be bought")
+    if not (fleet.nodes or settings):
+        raise Invalid(
+            "there are no nodes to simulate", "Give --nodes N, --nodes FILE, --snapshot or --scaling."
+        )
     has_project = project != ProjectOptions() or not (trace or snapshot)
     app = _app(project, local=snapshot and Client().cluster().local) if has_project else None
     arrivals = read_trace(trace, _warn) if trace else []
     scenario = Scenario(fleet, live, app, arrivals, (), until, start_time, job_time, seed)
+    scenario = dataclasses.replace(scenario, scaling=settings, boot_s=boot_time)
     scenario = _with_faults(scenario, faults, fault_file)
     _check(scenario)
     with _progress(names) as advance:
@@ -146,8 +161,6 @@ def _add_nodes(
             fleet.add_alike(like, int(source), (zones or "").replace(",", " ").split())
         else:
             fleet.add_file(Path(source), _warn)
-    if not fleet.nodes:
-        raise Invalid("there are no nodes to simulate", "Give --nodes N, --nodes FILE or --snapshot.")
 
 
 def _app(project: ProjectOptions, *, local: bool) -> AppSpec:

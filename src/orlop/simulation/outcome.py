@@ -56,6 +56,8 @@ class Outcome(Struct, frozen=True):
     moves: int
     faults: list[Recovery]
     unplaced: list[Unplaced]  # The services with the most tasks left waiting.
+    cost: float | None = None  # Of the machines that were bought, with prices taken as for an hour.
+    machines_bought: int | None = None
 
 
 class Comparison(Struct, frozen=True):

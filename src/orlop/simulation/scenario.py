@@ -11,8 +11,11 @@ from msgspec.structs import replace
 from orlop.agent.memory import LocalTask
 from orlop.control import apps, nodes
 from orlop.control.state import State
+from orlop.model.records import DEFAULT_POOL
+from orlop.model.scaling import Scaling
 from orlop.model.snapshot import Snapshot, outline
 from orlop.model.spec import AppSpec, ServiceSpec
+from orlop.model.views import PoolChange
 from orlop.simulation.agents import Behaviour, Script
 from orlop.simulation.faults import Fault, Targets
 from orlop.simulation.fleets import Fleet
@@ -40,6 +43,8 @@ class Scenario:
     start_s: float = 0  # What a task takes to start.
     job_s: float = 60  # How long a job runs, unless it is from a trace.
     seed: int = 0
+    scaling: Scaling | None = None  # The default pool's. Whatever provider it names, the fake one serves.
+    boot_s: float = 120
 
     @property
     def duration_s(self) -> float:
@@ -49,14 +54,17 @@ class Scenario:
         ends = [arrival.time_s + (arrival.lifetime_s or 0) for arrival in self.arrivals]
         ends += [fault.time_s + (fault.for_s or 0) for fault in self.faults]
         ends += [self.job_s for _, spec in self.specs() if spec.mode.is_job]
-        return max(ends, default=0) + self.start_s + _AFTERMATH_S
+        return max(ends, default=0) + self.start_s + self.boot_s * bool(self.scaling) + _AFTERMATH_S
 
     @property
     def resources(self) -> dict[str, float]:
         totals = Counter[str]()
         for node in self.fleet.nodes.values():
             totals.update(node.facts.resources)
-        return {name: round(total, 3) for name, total in totals.items() if total}
+        on_offer = {
+            name: 0.0 for kind in (self.scaling.types if self.scaling else ()) for name in kind.resources
+        }
+        return on_offer | {name: round(total, 3) for name, total in totals.items() if total}
 
     @property
     def targets(self) -> Targets:
@@ -94,15 +102,22 @@ def run(scenario: Scenario, strategy: str, on_progress: Callable[[float], None] 
             replay.run_to(time_s)
             world.advance(0)  # What has just been placed may start at once, and a fault should find it so.
             act()
-    return Run(meter.outcome(strategy, incidents.recoveries()), meter.timeline())
+    outcome, provider = meter.outcome(strategy, incidents.recoveries()), world.provider
+    if scenario.scaling:
+        outcome = replace(outcome, cost=round(provider.cost(world.now), 4), machines_bought=provider.bought)
+    return Run(outcome, meter.timeline())
 
 
 def _set_up(world: World, scenario: Scenario, strategy: str) -> None:
     def make_pools(state: State) -> None:
-        for name, pool in scenario.fleet.pools.items():
+        pools = dict(scenario.fleet.pools)
+        if scenario.scaling:
+            pools[DEFAULT_POOL] = replace(pools.get(DEFAULT_POOL, PoolChange()), scaling=scenario.scaling)
+        for name, pool in pools.items():
             settings = pool if strategy == CURRENT else replace(pool, strategy=strategy)
             nodes.set_pool(state, name, settings, create=name not in state.pools)
 
+    world.provider.boot_s = scenario.boot_s
     world.write(make_pools)
     world.add_nodes(scenario.fleet.nodes.values())
     if scenario.snapshot:

@@ -32,6 +32,8 @@ def headline(comparison: Comparison) -> str:
         f"{format_amount(name, total) if name == 'memory' else f'{total:,.12g}'} {name}"
         for name, total in comparison.resources.items()
     )
+    if not comparison.nodes:
+        return f"From no nodes, over {duration(comparison.duration_s)}"
     return f"{plural(comparison.nodes, 'node')} ({', '.join(amounts)}) over {duration(comparison.duration_s)}"
 
 
@@ -85,6 +87,9 @@ def _figures(outcome: Outcome) -> Iterator[_Figure]:
     yield count("Nodes in use", "mean", outcome.nodes_in_use_mean, min)
     yield count("Nodes in use", "peak", outcome.nodes_in_use_peak, min)
     yield count("Nodes in use", "node-hours", outcome.node_hours, min)
+    if outcome.cost is not None and outcome.machines_bought is not None:
+        yield count("Machines", "bought", outcome.machines_bought, None)
+        yield _Figure("Machines", "cost", outcome.cost, f"{outcome.cost:,.2f}", min)
     for name, reserved in outcome.reserved.items():
         yield share("Reserved", f"{name}, mean", reserved.mean, None)
         yield share("Reserved", f"{name}, peak", reserved.peak, None)
