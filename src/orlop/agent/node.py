@@ -19,9 +19,9 @@ from orlop.agent.memory import MemoryFiles
 from orlop.agent.network.network import Network
 from orlop.agent.projects import Projects
 from orlop.agent.supervisor import Supervisor
-from orlop.agent.usage import SAMPLE_S, Sampler
+from orlop.agent.usage import MEASURE_S, SAMPLE_S, Sampler
 from orlop.model.errors import OrlopError, Unavailable
-from orlop.model.node import NodeFacts, VolumeReport
+from orlop.model.node import NodeFacts, Usage, VolumeReport
 from orlop.model.wire import Orders, Report
 from orlop.pki.trust import find_target
 
@@ -111,6 +111,7 @@ class Node:
             group.create_task(self._keep_looking())
             group.create_task(self._keep_pruning())
             group.create_task(self._keep_sampling())
+            group.create_task(self._keep_measuring())
             group.create_task(self._network.run())
 
     async def close(self) -> None:
@@ -159,11 +160,21 @@ class Node:
             await self.look_around()
 
     async def _keep_sampling(self) -> None:
-        sampler = Sampler(self.supervisor, self._inventory.open)
+        sampler = Sampler(self.supervisor, self._inventory.open, only_autoscaled=True)
         while True:
             await asyncio.sleep(SAMPLE_S)
             if (usage := await sampler.sample()) and self._listener:
                 self._listener(Report(usage=usage))
+
+    async def _keep_measuring(self) -> None:
+        sampler = Sampler(self.supervisor, self._inventory.open, only_autoscaled=False)
+        told: dict[str, Usage] = {}
+        while True:
+            await asyncio.sleep(MEASURE_S if told else SAMPLE_S)  # The first figures should come soon.
+            measured = await sampler.sample()
+            if (measured or told) and self._listener:
+                self._listener(Report(measured=measured))
+            told = measured
 
     async def _keep_pruning(self) -> None:
         while True:

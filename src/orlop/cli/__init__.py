@@ -35,6 +35,7 @@ _SECTIONS = {
         "why": ("listing", "Explain a service, task, node or pool"),
         "logs": ("following", "Print tasks' output"),
         "events": ("following", "Print what has happened"),
+        "top": ("top", "Watch what nodes, services and tasks use"),
         "ui": ("ui", "Open the dashboard in a browser"),
     },
     "Single tasks": {

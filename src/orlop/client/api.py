@@ -11,10 +11,11 @@ from orlop.client import home
 from orlop.client.session import Session
 from orlop.client.transport import Transport, path_of
 from orlop.model import views
+from orlop.model.costs import PoolCost
 from orlop.model.errors import CouldNotStart, NoRoom, NotFound, OrlopError, TimedOut, Unavailable
 from orlop.model.frameworks import FrameworkTokenRequest, FrameworkView
 from orlop.model.hooks import HookSpec, HookView
-from orlop.model.overview import Overview
+from orlop.model.overview import ClusterUse, Overview, TaskUse
 from orlop.model.scaling import Scaling
 from orlop.model.servers import ServerView
 from orlop.model.snapshot import Snapshot
@@ -47,6 +48,21 @@ class Client:
     def overview(self, cursor: str = "") -> Overview:
         """Pools, nodes and services. With an earlier answer's cursor, only those that have changed."""
         return self._http.get(path_of("overview"), Overview, {"cursor": cursor})
+
+    def usage(self) -> ClusterUse:
+        """What tasks use, summed by node and by service. Agents measure it every ten seconds."""
+        return self._http.get(path_of("usage"), ClusterUse)
+
+    def task_usage(
+        self, app: str = "", *, service: str = "", node: str = "", sort: str = "cpu", limit: int | None = None
+    ) -> list[TaskUse]:
+        """The busiest first, by `cpu` or by `memory`."""
+        query = {"app": app, "service": service, "node": node, "sort": sort, "limit": limit}
+        return self._http.get(path_of("usage", "tasks"), list[TaskUse], query)
+
+    def costs(self) -> list[PoolCost]:
+        """For each pool that has a provider, its machines, their price, and how those have changed."""
+        return self._http.get(path_of("costs"), list[PoolCost])
 
     def deploy(
         self,

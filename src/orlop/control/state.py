@@ -39,6 +39,7 @@ from orlop.model.records import (
     Record,
     Revision,
     Service,
+    Spending,
     Supplier,
     Task,
     TaskHook,
@@ -70,6 +71,7 @@ class State:
         self.tokens: dict[str, Token] = {}
         self.pools: dict[str, Pool] = {}
         self.suppliers: dict[str, Supplier] = {}
+        self.spendings: dict[str, Spending] = {}
         self.purchases: dict[str, Purchase] = {}
         self.machines: dict[str, Machine] = {}
         self.networks: dict[str, ClusterNetwork] = {}
@@ -123,6 +125,7 @@ class State:
             Token: (self.tokens, None),
             Pool: (self.pools, self._pool_changed),
             Supplier: (self.suppliers, None),
+            Spending: (self.spendings, None),
             Purchase: (self.purchases, self._purchase_changed),
             Machine: (self.machines, self._machine_changed),
             ClusterNetwork: (self.networks, self._network_changed),

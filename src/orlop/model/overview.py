@@ -33,6 +33,28 @@ class Overview(View, frozen=True):
     services: dict[str, ServiceView | None]  # By APP/NAME.
 
 
+class Use(View, frozen=True):
+    cpu: float
+    memory: int
+
+
+class ClusterUse(View, frozen=True):
+    """What tasks use. A node or service is absent if none of its tasks has been measured."""
+
+    nodes: dict[str, Use]
+    services: dict[str, Use]  # By APP/NAME.
+
+
+class TaskUse(View, frozen=True):
+    id: str
+    app: str
+    service: str
+    slot: int
+    node: str
+    used: Use
+    reserved: dict[str, float]
+
+
 class Session(View, frozen=True):
     id: str  # Revoking it signs out.
     token: str

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from orlop.model.costs import CostPoint
 from orlop.model.hooks import HookEvent, HookSpec, HookTask
 from orlop.model.network import NetworkSettings
 from orlop.model.node import NodeFacts, Stranger
@@ -262,6 +263,12 @@ class Supplier(Record, frozen=True):
     strays: list[str] = []  # Machines that it has, and that are not on record.
 
 
+class Spending(Record, frozen=True):
+    """How a pool's size and price have changed. Its id is the pool's."""
+
+    points: tuple[CostPoint, ...]
+
+
 class ClusterNetwork(Record, frozen=True):
     """There is one, once an operator has changed the settings or a node has joined the network."""
 
@@ -405,6 +412,7 @@ KINDS: dict[str, type[Record]] = {
     "token": Token,
     "pool": Pool,
     "supplier": Supplier,
+    "spending": Spending,
     "purchase": Purchase,
     "machine": Machine,
     "network": ClusterNetwork,

@@ -91,6 +91,7 @@ class Report(Message, frozen=True):
     volumes: tuple[VolumeReport, ...] | None = None
     strangers: tuple[Stranger, ...] | None = None
     usage: dict[str, Usage] = {}  # By task, for services that autoscale.
+    measured: dict[str, Usage] | None = None  # Every running task. It is only shown, and decides nothing.
 
     def then(self, later: "Report") -> "Report":
         """One report that says what both do."""
@@ -101,6 +102,7 @@ class Report(Message, frozen=True):
             self.volumes if later.volumes is None else later.volumes,
             self.strangers if later.strangers is None else later.strangers,
             self.usage | later.usage,
+            self.measured if later.measured is None else later.measured,
         )
 
 

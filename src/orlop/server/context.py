@@ -9,6 +9,7 @@ from orlop.server.copies import Copies
 from orlop.server.door import Door
 from orlop.server.peers import Peers
 from orlop.server.survey import Survey
+from orlop.server.usage import UsageReader
 from orlop.server.watch import Watch
 from orlop.server.writer import Writer
 from orlop.store.blobs import Blobs
@@ -38,6 +39,10 @@ class Context:
     @cached_property
     def survey(self) -> Survey:
         return Survey(self.writer, self.agents.links)
+
+    @cached_property
+    def usage(self) -> UsageReader:
+        return UsageReader(self.writer, self.agents.links)
 
     @property
     def addresses(self) -> str:

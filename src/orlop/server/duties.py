@@ -11,10 +11,11 @@ from typing import Any
 
 from orlop.server.autoscaling import autoscale
 from orlop.server.context import Context
+from orlop.server.costs import track_costs
 from orlop.server.hooks import call_hooks
 from orlop.server.mesos.endpoint import serve_frameworks
 from orlop.server.monitoring import keep_watch
 
 Duty = Callable[[Context], Coroutine[Any, Any, None]]
 
-DUTIES: list[Duty] = [autoscale, keep_watch, serve_frameworks, call_hooks]
+DUTIES: list[Duty] = [autoscale, track_costs, keep_watch, serve_frameworks, call_hooks]

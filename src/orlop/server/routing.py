@@ -93,7 +93,7 @@ class Call:
             if key and receipt_id in state.receipts:
                 return state.receipts[receipt_id].answer
             self.authorize(state)
-            answer = msgspec.json.encode(command(state) or {})
+            answer = msgspec.json.encode({} if (result := command(state)) is None else result)
             if key:
                 state.put(Receipt(receipt_id, state.now, answer))
             return answer

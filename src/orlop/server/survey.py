@@ -9,7 +9,6 @@ import asyncio
 import secrets
 import time
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,9 +19,9 @@ from orlop.control.core import Plan
 from orlop.control.overview import Key, Row
 from orlop.control.state import State
 from orlop.model.overview import NodeLoad
+from orlop.server.slices import in_slices
 from orlop.server.writer import Writer
 
-_SLICE_S = 0.005
 _MOST_GONE = 10_000
 
 
@@ -53,9 +52,7 @@ class Survey:
             self._connected = set(self._links)
             due, self._stale = self._stale, set()
             try:
-                while due:
-                    await self._writer.read(partial(self._work_out, due))
-                    await asyncio.sleep(0)
+                await in_slices(self._writer, due, self._work_out)
             finally:
                 self._stale |= due
             self.is_whole = True
@@ -95,13 +92,8 @@ class Survey:
             self._stale.clear()  # Nobody has asked for long, and most of these have come and gone.
             self._doubt_everything()
 
-    def _work_out(self, due: set[Key], state: State) -> None:
-        until = time.monotonic() + _SLICE_S
-        while due and time.monotonic() < until:
-            key = due.pop()
-            self._keep(key, overview.row(state, key))
-
-    def _keep(self, key: Key, row: Row | None) -> None:
+    def _work_out(self, state: State, key: Key) -> None:
+        row = overview.row(state, key)
         if isinstance(row, NodeLoad) and row.node.name in self._connected:
             row = replace(row, node=replace(row.node, connected=True))
         encoded = msgspec.Raw(msgspec.json.encode(row))

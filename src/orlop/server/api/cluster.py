@@ -32,14 +32,14 @@ async def events(call: Call) -> list[EventView]:
     The latest `limit` events, or all that follow the event `after`, waiting `wait` seconds for one.
     """
     after, limit = call.text("after"), call.number("limit")
-    wanted = {field: call.text(field) for field in ("app", "service", "node") if call.text(field)}
+    kinds = call.request.query.getall("kind", [])
+    wanted = {"app": call.text("app"), "service": call.text("service"), "node": call.text("node")}
 
     def find(state: State) -> tuple[int, list[EventView]]:
-        found = [
-            event
-            for event in state.events.values()
-            if event.id > after and all(getattr(event, field) == value for field, value in wanted.items())
-        ]
+        found = [event for event in state.events.values() if event.id > after]
+        for field, value in wanted.items():
+            found = [event for event in found if getattr(event, field) == value] if value else found
+        found = [event for event in found if event.kind in kinds] if kinds else found
         found.sort(key=lambda event: event.id)
         shown = found if limit is None else found[max(0, len(found) - int(limit)) :]
         return call.server.writer.control.sequence, [event_view(event) for event in shown]

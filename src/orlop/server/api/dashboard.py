@@ -7,16 +7,20 @@ from typing import Annotated
 import msgspec
 from aiohttp import hdrs, web
 
-from orlop.control import sign_ins, users
+from orlop.control import costs, sign_ins, users
 from orlop.control.state import State
-from orlop.model.overview import Overview, Session
+from orlop.model.costs import PoolCost
+from orlop.model.errors import Invalid
+from orlop.model.overview import ClusterUse, Overview, Session, TaskUse
 from orlop.model.views import NewToken
 from orlop.pki.tokens import Ticket, hash_secret, new_secret
 from orlop.server.routing import Call, Routes
+from orlop.server.usage import Choice
 
 routes = Routes()
 
 _WORTH_COMPRESSING_BYTES = 2**14
+_MOST_TASKS = 1_000
 
 
 @routes.add("GET", "/overview", role="viewer")
@@ -27,9 +31,30 @@ async def overview(call: Call) -> Annotated[web.Response, Overview]:
 
 
 @routes.add("GET", "/usage", role="viewer")
-async def usage(call: Call) -> dict[str, dict[str, dict[str, float]]]:
-    """Get what nodes and services use."""
-    return {"nodes": {}, "services": {}}
+async def usage(call: Call) -> Annotated[web.Response, ClusterUse]:
+    """Get what tasks use, summed by node and by service."""
+    return await _compressed(call, await call.server.usage.sums())
+
+
+@routes.add("GET", "/usage/tasks", role="viewer")
+async def task_usage(call: Call) -> list[TaskUse]:
+    """List what tasks use, the busiest first.
+
+    At most 1,000 are listed.
+    """
+    sort, limit = call.text("sort") or "cpu", call.number("limit")
+    if sort not in ("cpu", "memory"):
+        raise Invalid("sort must be cpu or memory")
+    choice = Choice(call.text("app"), call.text("service"), call.text("node"))
+    return await call.server.usage.busiest(
+        choice, sort, min(_MOST_TASKS, int(_MOST_TASKS if limit is None else limit))
+    )
+
+
+@routes.add("GET", "/costs", role="viewer")
+async def list_costs(call: Call) -> list[PoolCost]:
+    """List the pools that have a provider, with their machines and what those have cost."""
+    return await call.read(costs.pool_costs)
 
 
 async def _compressed(call: Call, answer: object) -> web.Response:

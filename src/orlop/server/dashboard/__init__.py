@@ -33,6 +33,7 @@ class _File(NamedTuple):
 
 
 def add_dashboard(app: web.Application) -> None:
+    _files()  # Now, so that they are of this version even if an upgrade is installed while it runs.
     app.router.add_get("/", _serve)
     app.router.add_get("/ui/{file}", _serve)
 

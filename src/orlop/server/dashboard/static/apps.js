@@ -4,7 +4,7 @@ import { rollbackButton, scaleButton } from "./actions.js";
 import { live, url } from "./api.js";
 import { apps, cluster, derived, matching, reservations, sortedServices, unsettled } from "./cluster.js";
 import { h } from "./dom.js";
-import { amount, number, plural, resourceName, sentence } from "./format.js";
+import { amount, number, plural, quantity, resourceName, sentence } from "./format.js";
 import * as parts from "./parts.js";
 import { option, to } from "./route.js";
 import { table } from "./table.js";
@@ -19,17 +19,19 @@ const wordsOf = (service) => `${idOf(service)} ${service.state} ${service.image}
 
 function loadOf(services, resource) {
   const sum = (find) => services.reduce((total, service) => total + (find(idOf(service))?.[resource] ?? 0), 0);
-  return { reserved: sum((id) => reservations().get(id)), used: sum((id) => cluster.usage.services[id]) };
+  const isMeasured = services.some((service) => idOf(service) in cluster.usage.services);
+  const used = isMeasured ? sum((id) => cluster.usage.services[id]) : undefined;
+  return { reserved: sum((id) => reservations().get(id)), used };
 }
 
 function loadColumn(resource, servicesOf) {
   function cell(row) {
     const { reserved, used } = loadOf(servicesOf(row), resource);
-    const shown = (value) => (value ? amount(resource, value) : "–");
-    return (reserved > 0 || used > 0) && [shown(used), h("span.dim", ` / ${shown(reserved)}`)];
+    const shown = (value) => (value === undefined ? "–" : amount(resource, value));
+    return [shown(used), h("span.dim", ` / ${shown(reserved || undefined)}`)];
   }
   const title = `${resourceName(resource)} used / reserved`;
-  return { title, cell, sortBy: (row) => loadOf(servicesOf(row), resource).used, class: "number" };
+  return { title, cell, sortBy: (row) => loadOf(servicesOf(row), resource).used ?? -1, class: "number" };
 }
 
 /** Each app as if it were one service, in the state of its worst. */
@@ -115,7 +117,7 @@ export function servicePage(app, name) {
     service.message && trouble(service),
     h(".tiles", rollout(service), ["cpu", "memory", "gpu"].map((resource) => loadTile(service, resource))),
     parts.once(detail, ({ tasks, revisions, spec }) => [
-      parts.card("Tasks", taskTable(tasks, "node")),
+      parts.card("Tasks", taskTable(tasks, { app, service: name })),
       h(
         ".columns",
         parts.card("Revisions", h("ul.feed", revisions.toReversed().map((revision) => revisionItem(service, revision)))),
@@ -149,9 +151,9 @@ function loadTile(service, resource) {
   if (resource === "gpu") return reserved > 0 && parts.tile("GPU", [number(reserved), h("small", " reserved")]);
   return parts.tile(
     resourceName(resource),
-    [amount(resource, used), h("small", " used")],
-    reserved > 0 && parts.meter(resource, { total: Math.max(reserved, used), reserved, used }),
-    h(".note", reserved ? `${amount(resource, reserved)} reserved` : "None is reserved"),
+    used === undefined ? ["–", h("small", " not measured")] : [amount(resource, used), h("small", " used")],
+    reserved > 0 && parts.meter(resource, { total: Math.max(reserved, used ?? 0), reserved, used }),
+    h(".note", reserved ? `${quantity(resource, reserved)} reserved` : "None is reserved"),
   );
 }
 

@@ -4,7 +4,7 @@ import { live } from "./api.js";
 import { matching } from "./cluster.js";
 import { h } from "./dom.js";
 import * as parts from "./parts.js";
-import { option, queryOf, to } from "./route.js";
+import { option, queryOf } from "./route.js";
 import { table } from "./table.js";
 
 const MOST_EVENTS = 1000;
@@ -16,7 +16,7 @@ export function eventsPage() {
     { title: "When", cell: (event) => parts.ago(event.time) },
     { title: "Kind", cell: (event) => h("code.chip", event.kind) },
     { title: "Service", cell: (event) => event.app && parts.eventSubject(event) },
-    { title: "Node", cell: (event) => event.node && parts.link(to.node(event.node), event.node), class: "whole" },
+    { title: "Node", cell: (event) => parts.nodeLink(event.node) },
     { title: "What", cell: (event) => event.message, class: "wrap" },
     { title: "By", cell: (event) => event.author, class: "dim" },
   ];

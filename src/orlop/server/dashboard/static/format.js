@@ -3,6 +3,8 @@
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const ROUGH = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 const FINE = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
+const PRICE = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const SMALL_PRICE = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 4 });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 const RESOURCES = new Map([["cpu", "CPU"], ["memory", "Memory"], ["gpu", "GPU"]]);
@@ -11,6 +13,11 @@ export const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export function number(value) {
   return (value >= 100 ? WHOLE : value >= 10 ? ROUGH : FINE).format(value);
+}
+
+/** Prices have no currency. Small ones keep their digits. */
+export function money(value) {
+  return (value > 0 && value < 0.1 ? SMALL_PRICE : PRICE).format(value);
 }
 
 export function size(bytes) {

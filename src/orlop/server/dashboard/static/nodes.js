@@ -55,7 +55,7 @@ export function nodePage(name) {
     node.problem && h(".callout.warn", `It takes no new work: ${node.problem}`),
     node.availability === "draining" && drain(name),
     h(".tiles", resources.map((resource) => parts.loadTile(resource, load(node, resource)))),
-    parts.card("Tasks", parts.once(tasks, (found) => taskTable(found, "service")), h("span.dim", number(node.tasks))),
+    parts.card("Tasks", parts.once(tasks, (found) => taskTable(found, { node: name })), h("span.dim", number(node.tasks))),
     h(
       ".columns",
       parts.card("About", about(node)),

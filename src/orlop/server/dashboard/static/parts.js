@@ -1,6 +1,6 @@
 // The small pieces that pages are made of.
 
-import { apps, derived, now } from "./cluster.js";
+import { apps, cluster, derived, now } from "./cluster.js";
 import { h } from "./dom.js";
 import { amount, duration, moment, number, percent, quantity, resourceName, sentence } from "./format.js";
 import { option, setOptions, to } from "./route.js";
@@ -197,5 +197,10 @@ export function eventList(events) {
 
 export function eventSubject({ app, service, node }) {
   if (service) return serviceLink({ app, name: service });
-  return app ? link(to.app(app), app) : node && link(to.node(node), node);
+  return app ? link(to.app(app), app) : node && nodeLink(node);
+}
+
+/** Events tell of nodes that have gone, or have yet to join. */
+export function nodeLink(name) {
+  return cluster.nodes.has(name) ? link(to.node(name), name) : name;
 }

@@ -4,9 +4,9 @@ import { live, url } from "./api.js";
 import { now } from "./cluster.js";
 import { closeDialog, showDialog } from "./dialog.js";
 import { h } from "./dom.js";
-import { duration, number, plural, sentence, taskName } from "./format.js";
+import { amount, duration, number, plural, resourceName, sentence, taskName } from "./format.js";
 import * as parts from "./parts.js";
-import { to } from "./route.js";
+import { queryOf, to } from "./route.js";
 import { table } from "./table.js";
 
 export const MOST_TASKS = 500;
@@ -15,9 +15,19 @@ function stateOf(task) {
   return task.state === "running" && ["starting", "unhealthy"].includes(task.health) ? task.health : task.state;
 }
 
-/** `other` is what tells these tasks apart: their "service" or their "node". */
-export function taskTable(tasks, other) {
+/** `scope` is `{node}` or `{app, service}`. */
+export function taskTable(tasks, scope) {
   if (!tasks.length) return parts.empty("There are no tasks.");
+  const other = scope.node ? "service" : "node";
+  const usage = tasks.length < MOST_TASKS ? live(`/usage/tasks?${queryOf(scope)}`).data : null;
+  const used = new Map(usage?.map((task) => [task.id, task.used]));
+  const useColumn = (resource) =>
+    used.size > 0 && {
+      title: resourceName(resource),
+      cell: (task) => used.has(task.id) && amount(resource, used.get(task.id)[resource]),
+      sortBy: (task) => used.get(task.id)?.[resource] ?? -1,
+      class: "number",
+    };
   const text = (title, cell, more) => tasks.some(cell) && { title, cell, ...more };
   const columns = [
     other === "service" && {
@@ -25,14 +35,11 @@ export function taskTable(tasks, other) {
       cell: (task) => parts.serviceLink({ app: task.app, name: task.service }),
       sortBy: (task) => `${task.app}/${task.service}`,
     },
-    { title: "Task", cell: taskName, sortBy: taskName, class: "whole" },
+    { title: "Task", cell: taskName, sortBy: taskName },
     { title: "State", cell: (task) => parts.badge(stateOf(task)), sortBy: stateOf },
-    other === "node" && {
-      title: "Node",
-      cell: (task) => task.node && parts.link(to.node(task.node), task.node),
-      sortBy: (task) => task.node ?? "",
-      class: "whole",
-    },
+    other === "node" && { title: "Node", cell: (task) => parts.nodeLink(task.node), sortBy: (task) => task.node ?? "" },
+    useColumn("cpu"),
+    useColumn("memory"),
     { title: "For", cell: (task) => duration(now() - task.since), sortBy: (task) => -task.since, class: "number" },
     { title: "Revision", cell: (task) => task.revision, sortBy: (task) => task.revision, class: "number" },
     text("Restarts", (task) => task.attempt || "", { sortBy: (task) => task.attempt, class: "number" }),
