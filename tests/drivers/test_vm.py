@@ -41,6 +41,7 @@ from tests.lab import Lab, guests
 
 pytestmark = pytest.mark.libvirt
 
+CHAINED = ("-f", "qcow2", "-u", "-b", "other", "-F", "raw")
 DATA = Mount("volume", "/data", "shop_data", disk_bytes=2**22)
 
 
@@ -54,6 +55,11 @@ def xml_of(daemon):
     with daemon.connect() as connection:
         (domain,) = connection.listAllDomains()
         return ElementTree.fromstring(domain.XMLDesc())
+
+
+def image_made(folder, *options):
+    subprocess.run(["qemu-img", "create", "-q", *options, "made", "1M"], cwd=folder, check=True)
+    return (folder / "made").read_bytes()
 
 
 class Died(BaseException):
@@ -76,7 +82,9 @@ class TestImages(OnLibvirt):
 
         async def serve(request):
             asked.append(request.path)
-            return web.Response(body=files[request.path]) if request.path in files else web.Response(status=404)
+            return (
+                web.Response(body=files[request.path]) if request.path in files else web.Response(status=404)
+            )
 
         runner = web.ServerRunner(web.Server(serve))
         await runner.setup()
@@ -89,7 +97,9 @@ class TestImages(OnLibvirt):
         yield url_of, asked
         await runner.cleanup()
 
-    async def test_a_qcow2_image_is_fetched_once_and_never_written(self, driver, guest, web_server, site, tmp_path):
+    async def test_a_qcow2_image_is_fetched_once_and_never_written(
+        self, driver, guest, web_server, site, tmp_path
+    ):
         url_of, asked = web_server
         (tmp_path / "raw").write_bytes(guests.boot_disk(guests.MARK + guests.POWER_OFF))
         subprocess.run(["qemu-img", "convert", "-O", "qcow2", "raw", "qcow2"], cwd=tmp_path, check=True)
@@ -102,9 +112,14 @@ class TestImages(OnLibvirt):
         assert len(asked) == 1
         assert [path.read_bytes() for path in (site.directory / "cache").iterdir()] == [data]
         root = site.directory / "tasks" / first.task_id / "root.qcow2"
-        assert json.loads(subprocess.check_output(["qemu-img", "info", "--output=json", root]))["virtual-size"] == 2**30
+        assert (
+            json.loads(subprocess.check_output(["qemu-img", "info", "--output=json", root]))["virtual-size"]
+            == 2**30
+        )
 
-    async def test_a_wrong_checksum_or_a_dead_link_is_named_and_nothing_is_kept(self, driver, guest, web_server, site):
+    async def test_a_wrong_checksum_or_a_dead_link_is_named_and_nothing_is_kept(
+        self, driver, guest, web_server, site
+    ):
         url, checksum = web_server[0](b"x" * 512), f"sha256:{'0' * 64}"
         for source, cause in [(url, hashlib.sha256(b"x" * 512).hexdigest()), (f"{url}0?key=sesame", "404")]:
             with pytest.raises(CouldNotStart, match=cause) as caught:
@@ -113,14 +128,10 @@ class TestImages(OnLibvirt):
         assert not list((site.directory / "cache").iterdir())
 
     async def test_what_is_no_plain_image_is_refused(self, driver, guest, asset, tmp_path):
-        def made(*options):
-            subprocess.run(["qemu-img", "create", "-q", *options, "made", "1M"], cwd=tmp_path, check=True)
-            return (tmp_path / "made").read_bytes()
-
         cases = [
-            (made("-f", "qcow2", "-u", "-b", "other", "-F", "raw"), 0, "refers to another file"),
-            (made("-f", "qcow2", "-o", "data_file=other"), 0, "refers to another file"),
-            (made("-f", "vmdk"), 0, "is a VMDK image"),
+            (image_made(tmp_path, *CHAINED), 0, "refers to another file"),
+            (image_made(tmp_path, "-f", "qcow2", "-o", "data_file=other"), 0, "refers to another file"),
+            (image_made(tmp_path, "-f", "vmdk"), 0, "is a VMDK image"),
             (b"\xfd7zXZ\0" + bytes(600), 0, "compressed with xz"),
             (b"", 0, "has only 0 bytes"),
             (bytes(2**21), 2**20, "is smaller than"),
@@ -156,7 +167,9 @@ class TestDomains(OnLibvirt):
         assert [disk.findtext("serial") for disk in domain.iter("disk")] == ["orlop-seed"]
         assert domain.find("devices/interface").get("type") == "user" and "can call out" in started.warning
 
-    async def test_a_domain_that_is_not_ours_is_never_touched_even_under_our_name(self, driver, program, daemon):
+    async def test_a_domain_that_is_not_ours_is_never_touched_even_under_our_name(
+        self, driver, program, daemon
+    ):
         launch = program(exits=0)
         await finish(driver, launch)
         ours = xml_of(daemon)
@@ -217,10 +230,9 @@ class TestDisks(OnLibvirt):
         await run(driver, program({"mounts": (msgspec.structs.replace(DATA, source="copy", external=True),)}))
 
     async def test_an_imported_volume_must_be_a_plain_disk(self, driver, program, tmp_path):
-        subprocess.run("qemu-img create -q -f qcow2 -u -b other -F raw disk 1M".split(), cwd=tmp_path, check=True)
         cases = {
             "files": ({"note": b"text"}, "is not a disk"),
-            "chained": ({"disk.qcow2": (tmp_path / "disk").read_bytes()}, "refers to another file"),
+            "chained": ({"disk.qcow2": image_made(tmp_path, *CHAINED)}, "refers to another file"),
         }
         for name, (files, cause) in cases.items():
             await driver.import_volume(name, chunks(tar_of(files)))
@@ -294,5 +306,7 @@ class TestSuspending(OnLibvirt):
         driver = await after_deaths(lambda d: run(d, launch), (HeldGuest, "let_run"), (Domain, "unpause"))
         assert await self.is_ticking(driver, launch)
         await after_deaths(lambda d: d.suspend(launch.task_id), (Domain, "save"), (Domain, "delete"))
-        driver = await after_deaths(lambda d: run(d, successor), (HeldGuest, "restore"), (HeldGuest, "let_run"))
+        driver = await after_deaths(
+            lambda d: run(d, successor), (HeldGuest, "restore"), (HeldGuest, "let_run")
+        )
         assert await self.is_ticking(driver, successor)

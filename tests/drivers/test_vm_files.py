@@ -48,7 +48,10 @@ def test_compressed_user_data_is_left_as_it_is():
 
 def test_the_address_is_on_the_disk_and_on_the_kernels_command_line():
     launch = replace(launch_of(), guest=LINK)
-    assert seed.cmdline_of(launch) == "console=ttyS0 ip=10.62.0.7::10.62.0.1:255.255.0.0:web-app-2::off:10.62.0.1 quiet"
+    assert (
+        seed.cmdline_of(launch)
+        == "console=ttyS0 ip=10.62.0.7::10.62.0.1:255.255.0.0:web-app-2::off:10.62.0.1 quiet"
+    )
     (device,) = json.loads(on_disk(launch, "network-config"))["config"]
     assert (device["mac_address"], device["mtu"]) == (LINK.mac, 1450)
     assert device["subnets"][0]["address"] == "10.62.0.7/16"
@@ -61,7 +64,9 @@ def test_variables_and_files_arrive_as_they_were_given(tmp_path, monkeypatch):
     value, data, target = "it's $(not) `run`\n.\n\\", bytes(range(256)) * 9, tmp_path / "a b'$c" / "key"
     launch = launch_of((File("k", str(target), "k", mode=0o440),), {"k": data}, environment={"A": value})
     script = on_disk(launch, "vendor-data") + b'. ./environment; printf %s "$A"'
-    assert subprocess.run(["sh", "-e"], input=script, cwd=tmp_path, capture_output=True).stdout == value.encode()
+    assert (
+        subprocess.run(["sh", "-e"], input=script, cwd=tmp_path, capture_output=True).stdout == value.encode()
+    )
     assert (target.read_bytes(), target.stat().st_mode & 0o777) == (data, 0o440)
 
 

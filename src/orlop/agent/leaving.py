@@ -15,6 +15,7 @@ from orlop.agent.network import joining, kernel
 from orlop.agent.network.saving import PictureFile
 from orlop.model.errors import Conflict, NotFound, Unavailable
 from orlop.model.files import claim_folder
+from orlop.model.status import TaskState
 from orlop.model.units import plural
 
 
@@ -29,7 +30,10 @@ async def leave(config: Config, force: bool) -> str:
     with _claim(config):
         tasks = files.load()[0].tasks.values()
     config = replace(config, drivers=tuple(dict.fromkeys((*config.drivers, *(t.driver for t in tasks)))))
-    if (running := [task for task in tasks if not task.finished]) and not force:
+    # A guest that is suspended in a shared folder no longer needs this node, and must outlive it.
+    shared = {task.id for task in tasks if task.status.saved_in}
+    alive = [task for task in tasks if not task.finished or task.status.state is TaskState.SUSPENDED]
+    if (running := [task for task in alive if task.id not in shared]) and not force:
         raise Conflict(
             f"{identity.name} still has {plural(len(running), 'task')}",
             f"Start its agent and run `orlop node drain {identity.name}`, or pass --force to stop them.",
@@ -47,7 +51,8 @@ async def leave(config: Config, force: bool) -> str:
                         raise  # The engine would make the bridge again at its next start.
                     continue
                 for found in await driver.survey():
-                    await driver.remove(found.task_id)
+                    if found.task_id not in shared:
+                        await driver.remove(found.task_id)
             if is_joined:
                 engine = drivers.get("docker")
                 with closing(joining.claim_machine()):

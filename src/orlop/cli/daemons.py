@@ -164,12 +164,15 @@ def _announce(site: "Site", *, is_for_people: bool) -> None:
     "--driver",
     type=click.Choice(DRIVERS),
     multiple=True,
-    help="Also allow `process`, which is off by default.",
+    help="Also allow `process` or `vm`, which are off by default.",
 )
 @click.option("--no-docker", is_flag=True, help="Run no containers, even if there is an engine.")
 @click.option(
     "--engine", metavar="URL", help="The container engine. By default, that of the `docker` command."
 )
+@click.option("--libvirt", default="", metavar="URI", help="For guests. By default qemu:///system, for root.")
+@click.option("--vm-emulate", is_flag=True, help="Emulate guests, which is slow, in place of using KVM.")
+@click.option("--vm-shared-dir", type=_FOLDER, help="A folder that nodes share, so that guests can move.")
 @click.option("--dns", metavar="ADDRESS", multiple=True, help="A DNS server for names outside the cluster.")
 @click.option(
     "--max-actions", type=click.IntRange(min=0), default=0, help="The most starts and stops at once."
@@ -181,12 +184,13 @@ def _announce(site: "Site", *, is_for_people: bool) -> None:
 @log_options
 def agent(**flags: Any) -> None:
     """Run an agent, which makes this machine a node. Its tasks keep running when it stops."""
-    from orlop.agent.config import Config
+    from orlop.agent.config import Config, VmSettings
     from orlop.agent.main import run_agent
 
     drivers = [
         name for name in DRIVERS if (not flags["no_docker"] if name == "docker" else name in flags["driver"])
     ]
+    shared = flags["vm_shared_dir"]
     config = Config(
         directory=(flags["directory"] or home.home() / "agent").absolute(),
         join=flags["join"],
@@ -199,6 +203,7 @@ def agent(**flags: Any) -> None:
         labels=pairs(flags["label"]),
         drivers=tuple(drivers),
         engine=flags["engine"],
+        vm=VmSettings(flags["libvirt"], flags["vm_emulate"], shared and shared.absolute()),
         dns=tuple(map(_dns_server, flags["dns"])),
         max_actions=flags["max_actions"],
         min_free_disk_bytes=flags["min_free_disk"],

@@ -27,10 +27,14 @@ def local() -> None:
 @click.option("--nodes", type=click.IntRange(1, 64), help="How many agents. At first, one.")
 @click.option("--cpus", type=AMOUNT, help="Cores that each offers. At first, the machine's.")
 @click.option("--memory", type=SIZE, help="Memory that each offers. At first, the machine's.")
-def start(nodes: int | None, cpus: float | None, memory: float | None) -> None:
+@click.option("--libvirt", metavar="URI", help="Also run guests, on this daemon, such as qemu:///session.")
+@click.option("--vm-emulate/--vm-kvm", default=None, help="Emulate guests, which is slow. At first, KVM.")
+def start(
+    nodes: int | None, cpus: float | None, memory: float | None, libvirt: str | None, vm_emulate: bool | None
+) -> None:
     """Start whichever of the local cluster's processes are not running."""
     cluster = LocalCluster()
-    count = cluster.start(nodes, cpus, memory)
+    count = cluster.start(nodes, cpus, memory, libvirt, vm_emulate)
     if nodes and nodes < count:
         say(f"warning: the cluster keeps its {count} nodes; use another ORLOP_HOME for a smaller one")
     say(f"The local cluster has {plural(count, 'node')}")

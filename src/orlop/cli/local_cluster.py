@@ -34,6 +34,8 @@ class _Settings(msgspec.Struct, frozen=True):
     nodes: int = 0
     cpus: float | None = None
     memory: float | None = None
+    libvirt: str = ""
+    vm_emulate: bool = False
 
 
 class LocalCluster:
@@ -68,7 +70,14 @@ class LocalCluster:
                 return pid
         return None
 
-    def start(self, nodes: int | None = None, cpus: float | None = None, memory: float | None = None) -> int:
+    def start(
+        self,
+        nodes: int | None = None,
+        cpus: float | None = None,
+        memory: float | None = None,
+        libvirt: str | None = None,
+        vm_emulate: bool | None = None,
+    ) -> int:
         if sys.platform != "linux":
             raise Invalid(
                 "nodes run Linux, so there can be no local cluster here", "Set ORLOP_SERVER and ORLOP_TOKEN."
@@ -80,6 +89,8 @@ class LocalCluster:
                 max(nodes or 1, before.nodes),
                 before.cpus if cpus is None else cpus,
                 before.memory if memory is None else memory,
+                before.libvirt if libvirt is None else libvirt,
+                before.vm_emulate if vm_emulate is None else vm_emulate,
             )
             if settings != before:
                 write_private(self._directory / "settings.json", msgspec.json.encode(settings))
@@ -100,13 +111,15 @@ class LocalCluster:
             return
         import asyncio
 
-        from orlop.agent.config import Config
+        from orlop.agent.config import Config, VmSettings
         from orlop.agent.halt import halt
 
         async def halt_all() -> None:
-            shared = self._directory / "forwarder"
+            shared, settings = self._directory / "forwarder", self._settings()
+            drivers = ("docker", "process", "vm") if settings.libvirt else ("docker", "process")
+            vm = VmSettings(settings.libvirt, settings.vm_emulate)
             configs = [
-                Config(self._directory / n, drivers=("docker", "process"), forwarder_directory=shared)
+                Config(self._directory / n, drivers=drivers, vm=vm, forwarder_directory=shared)
                 for n in self.node_names
             ]
             bought = [asyncio.to_thread(machine.stop) for machine in self.bought()]
@@ -169,6 +182,10 @@ class LocalCluster:
             for flag, value in (("cpus", settings.cpus), ("memory", settings.memory))
             if value is not None
         ]
+        if settings.libvirt:
+            (self._directory / "guests").mkdir(0o711, exist_ok=True)
+            flags += ["--driver=vm", f"--libvirt={settings.libvirt}", *["--vm-emulate"] * settings.vm_emulate]
+            flags.append(f"--vm-shared-dir={self._directory / 'guests'}")
         for name in (name for name in names if not self.pid(name)):
             self._spawn(
                 name,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from orlop.cli.building import with_built_images
+from orlop.cli.guests import with_uploaded_assets
 from orlop.cli.logins import find_logins
 from orlop.cli.shipping import with_shipped_files
 from orlop.client import Client
@@ -19,6 +20,7 @@ def complete(client: Client, translation: Translation, *, upload: bool) -> Deplo
     """Without `upload`, the cluster and registries get nothing, and the result is good for a plan only."""
     app = translation.deployment.app
     specs = with_shipped_files(client if upload else None, translation.deployment, translation.directory)
+    specs = with_uploaded_assets(client if upload else None, specs, translation.directory)
     if translation.builds:
         specs = with_built_images(client, app.name, specs, translation.builds, upload=upload)
     pulled = {spec.task.image for spec in specs if spec.task.image and spec.task.pull != "never"}

@@ -17,7 +17,7 @@ from orlop.cli.output import json_option, say, show, show_json
 from orlop.cli.preparing import complete
 from orlop.cli.project import ProjectOptions, project_options
 from orlop.client import Client, CouldNotStart, Invalid, NotFound, OrlopError, Unavailable
-from orlop.model.validation import DRIVERS, check_deployment
+from orlop.model.validation import check_deployment
 from orlop.model.views import TaskView
 
 _FINISHED = ("completed", "failed", "stopped")
@@ -36,7 +36,9 @@ _PAST_TIME_LIMIT = 124  # As timeout(1) has it.
 )
 @click.option("--time-limit", type=SECONDS, help="Stop it after it has run this long.")
 @click.option(
-    "--driver", type=click.Choice(DRIVERS), help="With `process`, all the arguments are the command."
+    "--driver",
+    type=click.Choice(["docker", "process"]),
+    help="With `process`, all the arguments are the command.",
 )
 @click.option("--cpus", type=AMOUNT, help="Cores to reserve.")
 @click.option("-m", "--memory", type=SIZE, help="Memory to reserve, which is also its limit.")

@@ -7,7 +7,7 @@ from orlop.compose.problems import Place
 from orlop.compose.shapes import List, Reader, Record, Shape, Table, Text, shown_empty
 from orlop.compose.syntax import Node
 from orlop.compose.tree import Map, Seq
-from orlop.compose.values import Boolean, Duration, Integer, Number, Size, one_of
+from orlop.compose.values import Boolean, Duration, Integer, LocalPath, Number, Size, one_of
 
 
 class _Names(List):
@@ -56,9 +56,22 @@ class _Percentage(Number):
 
 
 _PERCENTAGE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?%", re.A)
+
+
+class _Asset(Record):
+    def merge(self, base: Map, over: Map) -> Map:
+        # Another file has another checksum.
+        return over if "source" in over else super().merge(base, over)
+
+
 _NAMES = _Names(Text(loose=True), identity=str, single=True)
 _SWITCH = shown_empty(Boolean())
 _PORT = Integer(1, 65535)
+_ASSET = _Asset(
+    {"source": LocalPath(or_remote=True), "checksum": Text()},
+    required=("source",),
+    short=lambda source: {"source": source},
+)
 
 SERVICE_EXTENSION = Record(
     {
@@ -96,6 +109,16 @@ SERVICE_EXTENSION = Record(
         ),
         "max_concurrent": Integer(0),
         "time_limit": Duration(),
+        "vm": Record(
+            {
+                "image": _ASSET,
+                "kernel": _ASSET,
+                "initrd": _ASSET,
+                "cmdline": Text(),
+                "disk_size": Size(),
+                "user_data": Text(),
+            }
+        ),
         "autoscale": Record(
             {
                 "min": Integer(1),
@@ -109,7 +132,7 @@ SERVICE_EXTENSION = Record(
     }
 )
 
-STORAGE_EXTENSION = Record({"shared": _SWITCH})
+STORAGE_EXTENSION = Record({"shared": _SWITCH, "size": Size()})
 
 
 def extension_of(service: Map) -> Map:

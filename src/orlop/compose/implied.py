@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from orlop.compose.dotenv import read_env_file
+from orlop.compose.extension import extension_of
 from orlop.compose.problems import Place, Report
 from orlop.compose.tree import Map
 
@@ -93,6 +94,9 @@ def name_resources(model: Map, project_name: str) -> None:
     model["networks"] = model.map("networks")
     model["networks"].setdefault("default", None)
     used = {reference[:2] for service in model.map("services").values() for reference in references(service)}
+    for service in model.map("services").values():
+        if name := extension_of(service).map("vm").get("user_data"):
+            used |= {("configs", name), ("secrets", name)}
     for section in RESOURCES:
         definitions = model.map(section)
         for key in list(definitions):

@@ -54,7 +54,7 @@ def _mount(entry: Map, project: Project, local: bool, report: Report) -> Mount:
         mount = _bind(mount, entry, project.directory, local, report)
     else:
         mount = replace(mount, **entry.map("tmpfs").pick(tmpfs_bytes="size", tmpfs_mode="mode"))
-    return replace(mount, **entry.map("x-orlop").pick("shared"))
+    return replace(mount, **entry.map("x-orlop").pick("shared", disk_bytes="size"))
 
 
 def _volume(mount: Mount, entry: Map, model: Map) -> Mount:
@@ -66,6 +66,7 @@ def _volume(mount: Mount, entry: Map, model: Map) -> Mount:
         mount,
         shared=volume.map("x-orlop").get("shared", _is_shared(volume)),
         labels={**volume.map("labels"), **mount.labels},
+        **volume.map("x-orlop").pick(disk_bytes="size"),
         **volume.pick("external driver", source="name", driver_options="driver_opts"),
     )
 

@@ -50,6 +50,15 @@ _ENGINE_ONLY = """
     privileged pull_policy read_only runtime security_opt shm_size stdin_open storage_opt sysctls tmpfs tty
     userns_mode uts volumes_from
 """
+_NOT_FOR_GUESTS = """
+    annotations blkio_config build cap_add cap_drop cgroup cgroup_parent container_name cpu_period cpu_quota
+    cpu_rt_period cpu_rt_runtime cpu_shares cpuset deploy.resources.limits.pids
+    deploy.resources.reservations.devices device_cgroup_rules devices dns_opt dns_search domainname
+    external_links extra_hosts gpus group_add image init ipc isolation logging mac_address mem_swappiness
+    memswap_limit networks.*.ipv4_address networks.*.ipv6_address networks.*.mac_address oom_kill_disable
+    oom_score_adj pid pids_limit privileged pull_policy read_only runtime security_opt shm_size stdin_open
+    stop_signal storage_opt sysctls tmpfs tty ulimits user userns_mode uts volumes_from working_dir
+"""
 _PROCESS_LOG_OPTIONS = ("max-size", "max-file")
 _TEMPLATE = re.compile(r"\{\{[\s-]*(\.(?:Service|Node|Task)\.[\w.]*)")
 
@@ -92,6 +101,11 @@ def warn_about_process(service: Map, report: Report) -> None:
         places.append(service.at("networks"))
     for at in places:
         report.warn(at, "is ignored, since the service is a process and not a container")
+
+
+def warn_about_guest(service: Map, report: Report) -> None:
+    for at in (at for path in _NOT_FOR_GUESTS.split() for at in _find(service, path.split("."))):
+        report.warn(at, "is ignored, since the service is a guest and not a container")
 
 
 def _warn_ignored(owner: Map, advice: Mapping[str, str], report: Report) -> None:

@@ -7,13 +7,13 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from orlop.compose import engine, files, networking, resources, storage, support
+from orlop.compose.guest import as_guest
 from orlop.compose.problems import Report, not_one_of, quote
 from orlop.compose.project import Project
 from orlop.compose.tree import Map
 from orlop.model.errors import Invalid
 from orlop.model.spec import HealthCheck, Hook, Mount, TaskSpec
-
-DRIVERS = ("docker", "process")
+from orlop.model.validation import DRIVERS
 
 _HEALTH_TIMES = ("interval", "timeout", "start_period", "start_interval")
 
@@ -39,6 +39,16 @@ def task_of(
         **service.pick("command entrypoint labels platform stop_signal user working_dir"),
         **durations(service, report, stop_grace_s="stop_grace_period"),
     )
+    if driver == "vm":
+        return as_guest(
+            _as_container(task, service, project, aliases, report), service, extension, project, report
+        )
+    if "vm" in extension:
+        report.error(extension.at("vm"), "is only for guests", "Add `driver: vm` beside it.")
+    for mount in service.seq("volumes"):
+        for owner in (mount, project.model.map("volumes", mount.get("source") or "")):
+            if "size" in owner.map("x-orlop"):
+                report.warn(owner["x-orlop"].at("size"), "is ignored", "Only a guest's disk has a size.")
     if driver == "process":
         return _as_process(task, service, project, local, report)
     return _as_container(task, service, project, aliases, report)
