@@ -18,7 +18,7 @@ from orlop.model.spec import File, HealthCheck, Limits, TaskSpec
 
 _USUAL_MEMORY_BYTES = 512 * 2**20
 _USUAL_GRACE_S = 60.0  # An operating system takes longer to stop than a program.
-_ASSETS = "image kernel initrd"
+_ASSETS = ("image", "kernel", "initrd")
 _COMMAND_KEYS = ("command", "entrypoint", "post_start", "pre_stop")
 
 
@@ -27,8 +27,10 @@ def as_guest(task: TaskSpec, service: Map, extension: Map, project: Project, rep
     settings = extension.map("vm")
     support.warn_about_guest(service, report)
     _refuse_what_cannot_be(task, service, report)
-    assets = {role: _asset(entry, project, report) for role, entry in settings.pick(_ASSETS).items()}
-    guest = Guest(**assets | settings.pick("cmdline", disk_bytes="disk_size"))
+    image, kernel, initrd = (
+        _asset(settings[role], project, report) if role in settings else None for role in _ASSETS
+    )
+    guest = Guest(image, kernel, initrd, **settings.pick("cmdline", disk_bytes="disk_size"))
     limits = Limits(math.ceil(task.limits.cpu) or 1, task.limits.memory_bytes or _USUAL_MEMORY_BYTES)
     if task.limits.cpu % 1:
         report.warn(
