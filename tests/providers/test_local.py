@@ -10,6 +10,7 @@ from orlop.providers import Account, SoldOut
 from orlop.providers.local import local_machines
 from orlop.providers.registry import open_provider
 from orlop.server.main import Config, running
+from tests.local.harness import Local, is_alive, sleeper
 from tests.providers.contract import TYPE, ProviderContract, new_order
 from tests.support import until
 
@@ -69,3 +70,20 @@ async def test_a_machine_bought_as_the_server_died_joins_as_ordered_once_it_is_b
 async def test_a_name_cannot_lead_out_of_the_folder(connect):
     with pytest.raises(Invalid, match="cannot be the name"):
         await connect("a").release([".."])
+
+
+def test_the_local_cluster_stops_and_starts_the_agents_that_it_has_bought():
+    with Local() as local:
+        local.orlop("local", "start", "--cpus", "1")
+        pool = local.write(
+            "pool.yaml", "{provider: local, wait_time: 0, types: [{name: m, resources: {cpu: 4}}]}"
+        )
+        local.orlop("pool", "create", "burst", "--scaling", pool)
+        local.up("app", big=sleeper(cpus=3))
+        [task] = local.ps("app", "running")
+        agent = local.status()["agent_pids"][task["node"]]
+        local.orlop("local", "stop")
+        assert not is_alive(agent) and not is_alive(task["pid"])
+        local.orlop("local", "start")
+        until(lambda: set(local.pids("app").values()) - {task["pid"], None}, "the task to run again")
+        assert set(local.status()["agent_pids"]) == {"node1", task["node"]}

@@ -79,6 +79,7 @@ class LocalMachine:
             f"--join-file={self.folder / 'join.token'}",
             f"--forwarder-dir={self._forwarder}",
             f"--dir={self.folder / 'agent'}",
+            "--advertise=127.0.0.1",  # Which keeps it from changing this machine's routes and firewall rules.
             *([f"--server={server}"] if server else []),
         ]
         with self.log.open("ab") as output:
