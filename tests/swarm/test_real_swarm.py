@@ -4,10 +4,17 @@ import json
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
+from orlop.model.scaling import Scaling
+from orlop.swarm.books import Books
+from orlop.swarm.manager import Manager
+from orlop.swarm.picture import Painter
+from orlop.swarm.requests import lasting_volume, why_it_stays
+from orlop.swarm.settings import Settings
 from tests.lab import Lab
 from tests.support import until
 
@@ -101,3 +108,35 @@ def test_a_swarm_gains_a_worker_for_a_pending_service_and_loses_it_when_idle(lab
 
     refused = manager.run(command(tmp_path, "--engine", spare.docker_host), check=False)
     assert refused.returncode == 1 and "not a swarm manager" in refused.stderr
+
+
+async def test_what_the_engine_says_of_services_is_understood(lab):
+    manager = lab.hosts[0]
+    services = {
+        "ports": "--publish mode=host,published=8080,target=80 --replicas 2 --replicas-max-per-node 3",
+        "gpu": "--generic-resource gpu=2 --reserve-memory 64M --placement-pref spread=node.labels.zone",
+        "job": "--mode replicated-job",
+        "db": "--mount type=volume,source=data,target=/d",
+        "nfs": "--mount type=volume,source=far,target=/d,volume-opt=type=nfs,volume-opt=device=:/x",
+        "logs": "--mode global --reserve-cpu 0.25",
+    }
+    for name, flags in services.items():
+        nowhere = ["--constraint", "node.labels.nowhere==true"]
+        manager.docker("service", "create", "--detach", "--name", name, *nowhere, *flags.split(), lab.image)
+    client = Manager([manager.docker_host])
+    try:
+        until(lambda: manager.docker("service", "ps", *services).count("Pending") == 6)
+        snapshot = await client.snapshot()
+    finally:
+        await client.close()
+        manager.docker("service", "rm", *services)
+    picture = Painter(Settings(Scaling("none")), Books(), snapshot, time.time()).picture()
+    waiting = {each.request.name: each.request for each in picture.waiting}
+    assert sorted(waiting) == ["db", "gpu", "job", "nfs", "ports"]
+    ports, gpu = waiting["ports"], waiting["gpu"]
+    assert (ports.count, ports.ports, ports.max_per_node) == (2, (("", 8080, "tcp"),), 3)
+    assert (gpu.resources, gpu.spread) == ({"gpu": 2, "memory": 2**26}, ("zone",))
+    assert [(each.name, each.resources) for each in picture.overhead] == [("logs", {"cpu": 0.25})]
+    found = snapshot.services.values()
+    assert sorted(s.name for s in found if why_it_stays(s.name, s.template, s)) == ["db", "job"]
+    assert [volume for s in found if (volume := lasting_volume(s.template))] == ["data"]
