@@ -16,7 +16,7 @@ from orlop.control.leases import is_guest, is_node
 from orlop.control.state import Change, State
 from orlop.control.tasks import STEADY_S
 from orlop.model.network import SITE, Entry, Listing, Member, News, cluster_networks
-from orlop.model.records import Lease, Node, NodeState, Service, Task
+from orlop.model.records import Lease, Node, Service, Task
 
 _EVERYONE = ""
 
@@ -108,7 +108,7 @@ class Directory:
             if site.subnet:
                 self._subnets[name] = site.subnet
                 self._put(site.subnet, entries.peer(state, node))
-            gist = (site, node.facts.address, node.state is NodeState.LOST, addresses.is_joined(node))
+            gist = (site, node.facts.address, node.state, node.facts.drivers, addresses.is_joined(node))
             if gist != self._gists.get(name):
                 self._gists[name] = gist
                 self._bulletin.tell(name, SITE, site)

@@ -90,7 +90,9 @@ def _add_servers(state: State, service: Service, tree: Tree, via_nodes: bool) ->
     ranked: dict[str, list[Task]] = {}
     for task in state.tasks_of[service.id]:
         ranked.setdefault(rotation(state, task), []).append(task)
-    tasks = sorted(ranked.get("ready") or ranked.get("new", []), key=lambda task: task.id)
+    tasks = sorted(
+        ranked.get("ready") or ranked.get("new") or ranked.get("doubted", []), key=lambda task: task.id
+    )
     for protocol, section in tree.items():
         for name, each in section.get("services", {}).items():
             balancer = each["loadbalancer"]

@@ -15,7 +15,7 @@ from orlop.model.network import (
     gateway_of,
     targets,
 )
-from orlop.model.records import Intent, Node, Service, Task
+from orlop.model.records import Intent, Node, NodeState, Service, Task
 from orlop.model.spec import Port, TaskSpec
 from orlop.model.status import TaskState
 
@@ -61,8 +61,11 @@ def member(state: State, task: Task) -> Member | None:
 
 
 def rotation(state: State, task: Task) -> Rotation:
-    if task.status.state is not TaskState.RUNNING or task.leaving or is_lost(state, task):
+    if task.status.state is not TaskState.RUNNING or task.leaving or task.node not in state.nodes:
         return ""
+    if is_lost(state, task) or state.nodes[task.node].state is not NodeState.READY:
+        # Perhaps only its agent is away. So it is passed over for any other, but is better than none.
+        return "doubted" if task.status.health in ("", "healthy") else ""
     if is_ready(state, task):
         return "ready"
     return "starting" if task.status.health == "starting" else "" if task.status.health else "new"

@@ -176,7 +176,8 @@ def _broken_rule(state: State, roster: Roster, node: Node) -> str:
     request = state.occupancy.request(roster.service.revision)
     # Reserving a node keeps others' new tasks off it, and moves none that are there.
     standing = replace_fields(request, user=node.reserved_for[0]) if node.reserved_for else request
-    if not state.occupancy.engine.allows(standing, node.id):
+    # Nor does a fault of its network, since stopping a task that may have nowhere to go would mend nothing.
+    if not state.occupancy.engine.allows(replace_fields(standing, networked=False), node.id):
         return f"node {node.id} no longer meets the service's placement rules"
     if not (request.affinity or request.anti_affinity):
         return ""

@@ -8,7 +8,7 @@ from msgspec import UNSET
 
 from orlop.control import hook_runs, volumes
 from orlop.control.apps import find_services, is_visible
-from orlop.control.network import node_network
+from orlop.control.network import address_of, node_network
 from orlop.control.state import State
 from orlop.control.tasks import is_lost, may_be_running, port_addresses
 from orlop.model import views
@@ -51,6 +51,7 @@ def task_view(state: State, task: Task) -> views.TaskView:
         task.since,
         status.pid or UNSET,
         task.move_to or UNSET,
+        ip=address_of(state, task) or UNSET,
     )
 
 

@@ -105,7 +105,8 @@ class Listing(_Entry, frozen=True):
 
 
 # starting: its health check has yet to pass. new: it has none, and has only just started.
-Rotation = Literal["", "starting", "new", "ready"]
+# doubted: it was up when last heard of, but its node or its engine has fallen silent.
+Rotation = Literal["", "doubted", "starting", "new", "ready"]
 
 
 class Member(_Entry, frozen=True):

@@ -50,6 +50,7 @@ class TaskView(View, frozen=True):
     since: float
     pid: int | UnsetType = UNSET
     moving_to: str | UnsetType = UNSET  # The node that is to have its successor.
+    ip: str | UnsetType = UNSET  # Its own address on the cluster's network.
 
 
 ServiceState = Literal[

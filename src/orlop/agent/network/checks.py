@@ -151,9 +151,9 @@ async def _lacking_features(settings: NetworkSettings) -> dict[str, str]:
     if await works("ip", "link", "show"):
         trials: dict[str, tuple[str, ...]] = {name: ("nft", table) for name, table in _TRIAL_TABLES.items()}
         if settings.mode == "vxlan":
-            trials["vxlan"] = ("ip", *["link", "add", "t", "type", "vxlan", "id", "1", "dstport", "4789"])
+            trials["vxlan"] = ("ip", "link", "add", "name", "trial", "type", "vxlan", "id", "1")
         if settings.mode == "wireguard" and not tools.find("wireguard-go"):
-            trials["wireguard"] = ("ip", *["link", "add", "t", "type", "wireguard"])
+            trials["wireguard"] = ("ip", "link", "add", "name", "trial", "type", "wireguard")
         remedy = "Install the kernel's extra modules, or use your distribution's usual kernel."
         lacking = {name: remedy for name, command in trials.items() if not await works(*command)}
     if not (Path("/proc/sys/net/bridge").exists() or await tools.attempt("modinfo", "br_netfilter")):

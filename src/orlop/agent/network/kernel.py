@@ -13,7 +13,7 @@ from orlop.agent.network.naming import Naming
 from orlop.agent.network.picture import View
 from orlop.agent.network.rules import ANCHOR, BRIDGE, LINKS
 from orlop.agent.network.tunnel import Key, Tunnel, Underlay
-from orlop.model.errors import OrlopError, Unavailable
+from orlop.model.errors import Unavailable
 from orlop.model.network import Published, Site
 
 _BRIDGE_FILTER = Path("/proc/sys/net/bridge")
@@ -75,13 +75,15 @@ class Kernel:
         await self.guests.provide(view, anew=not was_open)
         self._is_open = True
         await self._release_backends(view)
-        if verify or not was_open:
-            await self.plugs.verify(view)
+
+    async def mind_engine(self, view: View) -> None:
+        """Apart from `apply`, so that an engine that hangs holds up no rule."""
+        if not view.residents:
+            await self.provide_bridge()
+        await self.plugs.verify(view)
 
     async def _raise_bridge(self) -> None:
         """It has the node's own address in its subnet, so it is needed even while the engine is away."""
-        with suppress(OrlopError):
-            await self.provide_bridge()
         if BRIDGE not in tools.links():
             await tools.attempt("ip", "link", "add", BRIDGE, "mtu", self._mtu, "type", "bridge")
         subnet = IPv4Network(self._site.subnet)

@@ -38,7 +38,7 @@ from orlop.pki.trust import is_loopback
 _VERIFY_S = 3.0
 _SOON_S = 0.1
 _REJOIN_S = 15.0  # After an attempt that changed something, and failed.
-_PATIENCE_S = 30.0  # Tasks move off a node that is off the network, so a passing fault is not reported.
+_PATIENCE_S = 30.0  # A node that is off the network gets no tasks, so a passing fault is not reported.
 _SUBNET_S = 10.0
 _LEAVE_ROTATION_S = 1.0  # Every node hears at the same moment that a task is leaving.
 _LEAVE_TRAEFIK_S = 8.0  # By default it asks every 5 s, and takes 2 s more to act.
@@ -78,6 +78,7 @@ class Network:
         self._is_able = False
         self._obstacle = ""  # Why it is not set up as the server says.
         self._fault = ""  # Why what it is set up for could not be kept up to date.
+        self._engine_fault = ""
         self._well_at = time.monotonic()
         self._rejoin: tuple[Site | None, float] = (None, 0)
         self._applied: object = None
@@ -102,6 +103,8 @@ class Network:
         found = self._publisher.problems()
         if self._picture.held and (apart := sum(map(self._runs_apart, self._supervisor.tasks))):
             found.append(f"{plural(apart, 'task')} started before the node joined the network: restart them")
+        if self._engine_fault:
+            found.append(f"its bridge could not be looked after: {self._engine_fault}")
         if self._picture.held and not tools.find("conntrack"):
             found.append("without `conntrack`, UDP clients stay with a task that has gone: install it")
         return found
@@ -139,6 +142,7 @@ class Network:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._file.keep_saving(self._picture))
+            group.create_task(self._keep_minding_engine())
             verified_at = time.monotonic()
             while True:
                 with suppress(TimeoutError):
@@ -200,6 +204,13 @@ class Network:
         deadline = time.monotonic() + (0 if task.ending else _LAST_CALLS_S)
         while resident and time.monotonic() < deadline and await firewall.was_called(resident.address):
             await asyncio.sleep(0.25)
+
+    async def _keep_minding_engine(self) -> None:
+        while True:
+            self._engine_fault = (
+                await _failure_of(self._kernel.mind_engine(self.view)) if self._kernel else ""
+            )
+            await asyncio.sleep(_VERIFY_S)
 
     def _container_address(self, site: Site, task_id: str) -> str:
         tasks = self._supervisor.tasks
@@ -299,6 +310,7 @@ class Network:
         try:
             view = self._look(site)
             await joined.apply(view, self._publisher.claimed & view.ports.keys(), verify=True)
+            await joined.plugs.verify(view)
         except (OrlopError, OSError):
             self._rejoin = (site, time.monotonic() + _REJOIN_S)
             if held:

@@ -194,7 +194,7 @@ class View:
         ports: dict[Published, list[Address]] = {port: [] for port in holders}
         for service in self._in_rotation:
             # One that has only just started may not be listening yet, but it is better than none.
-            for member in self._best(service, ("ready",), ("new",)).values():
+            for member in self._best(service, ("ready",), ("new",), ("doubted",)).values():
                 for backend in member.backends:
                     # A port that the latest revision has dropped is served until its last task leaves.
                     is_ours = holders.setdefault(backend.published, service) == service
@@ -204,12 +204,12 @@ class View:
 
     def callable(self, service: str) -> dict[str, Member]:
         """While none is ready, its name leads to those that are starting, as it would under Compose."""
-        best = self._best(service, ("ready",), ("new", "starting"))
+        best = self._best(service, ("ready",), ("new", "starting"), ("doubted",))
         return {key: member for key, member in best.items() if member.address}
 
     def running(self, service: str) -> dict[str, Member]:
         """Healthy or not yet: replicas may have to find each other before any can be."""
-        best = self._best(service, ("ready", "new", "starting"))
+        best = self._best(service, ("ready", "new", "starting", "doubted"))
         return {key: member for key, member in best.items() if member.address}
 
     def _best(self, service: str, *ranks: tuple[str, ...]) -> dict[str, Member]:

@@ -81,7 +81,7 @@ class Plugs:
             self._plugs = {key: plug for key, plug in self._plugs.items() if plug.port in links}
             async with self._turn:
                 await self._table.verify()
-            loose = (view.residents.keys() & view.serving) - self._plugs.keys()
+            loose = view.residents.keys() - self._plugs.keys()
             await self.fasten({k: view.residents[k].address for k in loose if not view.residents[k].is_guest})
 
     async def _apply(self) -> None:
@@ -92,7 +92,9 @@ class Plugs:
         """None if the container is not running."""
         assert self._engine
         try:
-            inside = f"--net=/proc/{await self._engine.pid(task_id)}/ns/net"
+            if not (pid := await self._engine.pid(task_id)):
+                return None
+            inside = f"--net=/proc/{pid}/ns/net"
             links = json.loads(
                 await tools.run("nsenter", inside, tools.find("ip"), "-json", "address", "show")
             )

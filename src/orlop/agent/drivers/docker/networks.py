@@ -90,7 +90,8 @@ class Networks:
     async def release(self, names: Iterable[str]) -> None:
         """Removes those that a cluster made and that no container is on, running or not."""
         for name in names:
-            await self._remove_if_unused(name)
+            if name != NODE_NETWORK:
+                await self._remove_if_unused(name)
 
     async def prune(self) -> None:
         made = await self._api.call("GET", "networks", filters={"label": [f"{marks.OWNER}={self._owner}"]})
