@@ -1,4 +1,4 @@
-"""Real processes and real containers. Starts are timed by the kernel and by the engine, not by the scheduler."""
+"""Real processes and real containers. Starts are timed by the kernel and by the engine."""
 
 import asyncio
 import os

@@ -5,7 +5,7 @@
 Between `begin` and the last step the state is ahead of the store, and nobody else may read it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from random import Random
 from typing import NamedTuple, TypeVar
 
@@ -15,7 +15,7 @@ from orlop.control import network, pruning, scheduler
 from orlop.control.liveness import Liveness
 from orlop.control.rewinding import rewind
 from orlop.control.settings import Settings
-from orlop.control.settling import settle
+from orlop.control.settling import settling
 from orlop.control.state import Change, State
 from orlop.model.records import DEFAULT_POOL, Cluster, Event, Pool, Record
 from orlop.model.wire import Fence
@@ -84,19 +84,32 @@ class Control:
             self.state.author = ""
 
     def plan(self) -> Plan:
+        for _ in self.planning():
+            pass
+        return self.planned()
+
+    def planning(self) -> Iterator[None]:
+        """The work of `plan` in small steps, for a caller that has heartbeats to take in between."""
         state = self.state
         network.allot(state)  # First, since a node without a subnet may get no task that needs one.
-        self._looked_at.update(settle(state))
+        yield from self._settle()
         if abs(state.now - self._reviewed_at) >= _REVIEW_INTERVAL_S:
             self._reviewed_at = state.now
             scheduler.review_queue(state)
-            self._looked_at.update(settle(state))
+            yield from self._settle()
         if abs(state.now - self._pruned_at) >= _PRUNE_INTERVAL_S:
             self._pruned_at = state.now
             pruning.prune_expired(state)
         network.allot(state)
         pruning.prune_events(state)
-        return Plan(self.sequence + 1, state.changes())
+
+    def planned(self) -> Plan:
+        return Plan(self.sequence + 1, self.state.changes())
+
+    def _settle(self) -> Iterator[None]:
+        for service_id in settling(self.state):
+            self._looked_at[service_id] = None
+            yield
 
     def committed(self, plan: Plan) -> None:
         """An empty plan needs no commit, and uses up no sequence number."""

@@ -144,10 +144,10 @@ def _count(state: State, roster: Roster, blocked: str) -> Progress:
         status = task.status
         if not task.node:
             pending += 1
-        elif not task.finished and is_lost(state, task):
+        elif task.id in roster.lost:
             wanted -= bool(task.bound_to)
             blocked = blocked if task.bound_to else _unconfirmed(state, task)
-        elif roster.is_outdated(task):
+        elif task.revision in roster.outdated_revisions:
             is_stuck = not moves.can_update(state, task)
             outdated += not is_stuck
             wanted -= is_stuck

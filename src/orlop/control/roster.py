@@ -1,7 +1,7 @@
 """One service's tasks, sorted into the parts that they play."""
 
 from orlop.control.state import State
-from orlop.control.tasks import SlotKey, is_never_twice
+from orlop.control.tasks import SlotKey, is_never_twice, lost_among
 from orlop.model.records import Service, Task
 from orlop.model.spec import UpdatePolicy
 from orlop.model.status import Desired
@@ -28,6 +28,7 @@ class Roster:
                 self.earlier.append(task)
             else:
                 self.retiring[task.bound_to or task.slot] = task
+        self.lost = lost_among(state, self.slots.values())  # The ids of slots' tasks that have not finished.
         # A job is not updated task by task: a new shape is a new run.
         self.outdated_revisions = {
             revision.id

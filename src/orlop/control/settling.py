@@ -1,6 +1,6 @@
 """Works through the agenda until nothing more changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from orlop.control import scheduler
@@ -11,23 +11,28 @@ _MOST_ROUNDS = 200  # What is left after these stays on the agenda, so a loop ca
 _RETRY_FAULT_S = 10
 
 
-def settle(state: State) -> dict[str, None]:
-    """Returns the services that it looked at."""
+def settle(state: State) -> None:
+    for _ in settling(state):
+        pass
+
+
+def settling(state: State) -> Iterator[str]:
+    """Yields each service once it has been looked at. Its caller may pause there, but not use the state."""
     agenda = state.agenda
-    looked_at: dict[str, None] = {}
     reconcile_one = partial(reconcile, state)
     for _ in range(_MOST_ROUNDS):
         if agenda.dirty:
             for service_id in list(agenda.dirty):
-                looked_at[service_id] = agenda.dirty.pop(service_id, None)
+                agenda.dirty.pop(service_id, None)
                 _contain(state, reconcile_one, service_id)
+                yield service_id
         elif agenda.untried or agenda.room_changed:
             queue = scheduler.Round(state)
             for service_id in queue.services:
                 _contain(state, queue.attempt, service_id)
+                yield service_id
         else:
             break
-    return looked_at
 
 
 def _contain(state: State, work: Callable[[str], None], service_id: str) -> None:

@@ -23,10 +23,10 @@ from orlop.model.status import Desired
 
 def replace_lost(state: State, roster: Roster) -> None:
     """A task that must never run twice keeps its slot instead, as does one with nowhere else to go."""
-    if roster.never_twice or roster.spec.mode.is_global:
+    if not roster.lost or roster.never_twice or roster.spec.mode.is_global:
         return
     for key, task in roster.slots.items():
-        if is_lost(state, task) and not task.finished:
+        if task.id in roster.lost:
             cause = loss(state, task)
             state.record("replaced", f"{cause}, so the task is replaced", task.service, task.id, task.node)
             if key in roster.retiring:

@@ -1,5 +1,7 @@
 """Making tasks, sending them away, and telling how they are."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from orlop.control.state import State
@@ -13,6 +15,8 @@ from orlop.model.volumes import writes_local_data
 STEADY_S = 1.0
 
 SlotKey = int | str
+
+_LOST = NodeState.LOST  # Looking a member up in its enum is slow.
 
 
 def slot_key(task: Task) -> SlotKey:
@@ -70,6 +74,18 @@ def is_lost(state: State, task: Task) -> bool:
     if node is None:
         return False
     return node.state is NodeState.LOST or state.spec(task).task.driver not in node.facts.drivers
+
+
+def lost_among(state: State, tasks: Iterable[Task]) -> set[str]:
+    """Those that are lost and have not finished. It is `is_lost`, made quick for many tasks."""
+    nodes, revision, driver, lost = state.nodes, "", "", set()
+    for task in tasks:
+        if node := nodes.get(task.node):
+            if task.revision != revision:
+                revision, driver = task.revision, state.spec(task).task.driver
+            if (node.state is _LOST or driver not in node.facts.drivers) and not task.finished:
+                lost.add(task.id)
+    return lost
 
 
 def loss(state: State, task: Task) -> str:

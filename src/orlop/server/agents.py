@@ -26,6 +26,7 @@ from orlop.model.wire import (
     ToServer,
 )
 from orlop.pki.sealing import Sealer
+from orlop.server.courier import Courier
 from orlop.server.link import Link
 from orlop.server.secrets import open_bundle
 from orlop.server.writer import Writer
@@ -45,6 +46,7 @@ class Agents:
     def __init__(self, writer: Writer, sealer: Sealer) -> None:
         self._writer = writer
         self._sealer = sealer
+        self._courier = Courier(writer)
         self.links: dict[str, Link] = {}
         self.start_over()
         writer.on_commit.append(self._publish)
@@ -109,7 +111,7 @@ class Agents:
         if earlier := self.links.get(name):
             earlier.close()
         fence = self._writer.control.fence
-        link = self.links[name] = Link(name, socket, drop, self._writer, fence)
+        link = self.links[name] = Link(name, socket, drop, self._writer, self._courier)
         tasks = orders.whole_assignment(state, name)
         link.order(fence, tasks, self._bundles(state), self._directory.whole(name))
         if state.cluster.servers:

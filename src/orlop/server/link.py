@@ -12,6 +12,7 @@ from orlop.model.errors import OrlopError, Unavailable
 from orlop.model.network import News
 from orlop.model.status import Desired
 from orlop.model.wire import Assignment, Bundle, Fence, Heartbeat, Message, Orders, Refusal, Report
+from orlop.server.courier import Courier
 from orlop.server.writer import Writer
 
 _ENCODER = msgspec.msgpack.Encoder()
@@ -20,7 +21,12 @@ _RETRY_S = 1.0
 
 class Link:
     def __init__(
-        self, name: str, socket: web.WebSocketResponse, drop: Callable[[], None], writer: Writer, fence: Fence
+        self,
+        name: str,
+        socket: web.WebSocketResponse,
+        drop: Callable[[], None],
+        writer: Writer,
+        courier: Courier,
     ) -> None:
         self.name = name
         self.closed = asyncio.get_running_loop().create_future()
@@ -28,7 +34,8 @@ class Link:
         self._socket = socket
         self._drop = drop
         self._writer = writer
-        self._fence = fence
+        self._courier = courier
+        self._fence = writer.control.fence
         self._whole = True
         self._tasks: dict[str, Assignment | None] = {}
         self._bundles: dict[str, Bundle] = {}
@@ -52,7 +59,7 @@ class Link:
         for task in tasks.values():
             if task and task.desired is Desired.RUN:
                 self._bundles[task.revision] = bundle(task.revision)
-        self._start_sending()
+        self._courier.add(self._start_sending)
 
     def send(self, message: Message) -> None:
         if not (isinstance(message, Heartbeat) and self._messages):
@@ -107,7 +114,7 @@ class Link:
         if self._is_reporting or self._report is None:
             return
         report, self._report, self._is_reporting = self._report, None, True
-        stored = self._writer.write(lambda state: apply_report(state, self.name, report))
+        stored = self._writer.report(lambda state: apply_report(state, self.name, report))
         stored.add_done_callback(lambda _: self._reported(report, stored.exception()))
 
     def _reported(self, report: Report, error: BaseException | None) -> None:

@@ -1,6 +1,7 @@
 """The one writer. Whatever arrives during one commit forms the next."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -21,8 +22,13 @@ from orlop.store.base import Damaged, Deposed, NotCommitted, OutcomeUnknown, Sto
 
 T = TypeVar("T")
 
+LONGEST_DEFERRAL_S = 1.0  # Of agents' traffic, when there is much of it and callers are waiting.
+
 _MOST_WAITING = 20_000
-_MOST_IN_BATCH = 500  # Deciding holds the event loop, and heartbeats wait meanwhile.
+_MOST_IN_BATCH = 500
+_FEW_REPORTS = 64
+_BREATH_S = 0.05  # Deciding holds the event loop for about this long at a time, and then heartbeats get in.
+_CALLER_RETURNS_S = 0.02  # One who has more to send sends it within this long of an answer.
 _RETRY_S = 1.0
 
 log = structlog.get_logger()
@@ -40,6 +46,8 @@ class Writer:
         self.settings = settings
         self._thread = thread
         self._commands = deque[_Command]()
+        self._reports: list[_Command] = []  # At most one from each agent.
+        self._first_report_at = self._answered_at = self._breathed_at = 0.0
         self._batch: list[_Command] = []
         self._has_stopped = False
         self._readers: list[_Command] = []
@@ -72,6 +80,22 @@ class Writer:
             self._awake.set()
         return answer
 
+    def report(self, command: Callable[[State], None]) -> "asyncio.Future[None]":
+        """A write that no person waits for."""
+        answer: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if self._has_stopped:
+            answer.set_exception(_stopped())
+            return answer
+        if not self._reports:
+            self._first_report_at = time.monotonic()
+        self._reports.append(_Command(command, "", answer))
+        self._awake.set()
+        return answer
+
+    @property
+    def has_callers(self) -> bool:
+        return bool(self._commands) or time.monotonic() < self._answered_at + _CALLER_RETURNS_S
+
     async def read(self, query: Callable[[State], T], author: str = "") -> T:
         """Runs it on committed state. It may try changes out, as long as it undoes them."""
         if self._has_stopped or not self._store.is_leading:
@@ -99,7 +123,7 @@ class Writer:
             await self._run()
         finally:
             self._has_stopped = True
-            for command in (*self._batch, *self._commands, *self._readers):
+            for command in (*self._batch, *self._commands, *self._reports, *self._readers):
                 _settle(command.answer, _stopped())
 
     async def _run(self) -> None:
@@ -108,7 +132,7 @@ class Writer:
             went_well = await self._cycle()
             self._is_ahead = False
             self._answer_readers()
-            if self._commands:
+            if self._commands or self._reports:
                 await asyncio.sleep(0)
                 continue
             with suppress(TimeoutError):
@@ -118,13 +142,47 @@ class Writer:
                     await self._awake.wait()
 
     async def _cycle(self) -> bool:
+        callers = [self._commands.popleft() for _ in range(min(len(self._commands), _MOST_IN_BATCH))]
+        batch = self._batch = self._take_reports(bool(callers)) + callers
+        if callers:
+            self._answered_at = math.inf
+        try:
+            return await self._decide_and_commit(batch)
+        finally:
+            self._answered_at = min(self._answered_at, time.monotonic())
+
+    def _take_reports(self, has_callers: bool) -> list[_Command]:
+        """Each service that is reported on is gone through whole, so many reports cost least together."""
+        is_overdue = time.monotonic() - self._first_report_at > LONGEST_DEFERRAL_S
+        if has_callers and len(self._reports) > _FEW_REPORTS and not is_overdue:
+            return []
+        reports, self._reports = self._reports, []
+        return reports
+
+    async def _breathe(self) -> None:
+        for _ in range(
+            3
+        ):  # A message takes this many turns of the loop to get from its socket to its handler.
+            await asyncio.sleep(0)
+        self._breathed_at = time.monotonic()
+
+    async def _decide(self, batch: list[_Command]) -> tuple[list[Any], Plan]:
+        self._breathed_at = time.monotonic()
+        self.control.begin(time.time())
+        outcomes = []
+        for command in batch:
+            outcomes.append(self._outcome(command))
+            if time.monotonic() > self._breathed_at + _BREATH_S:
+                await self._breathe()
+        for _ in self.control.planning():
+            if time.monotonic() > self._breathed_at + _BREATH_S:
+                await self._breathe()
+        return outcomes, self.control.planned()
+
+    async def _decide_and_commit(self, batch: list[_Command]) -> bool:
         control = self.control
-        count = min(len(self._commands), _MOST_IN_BATCH)
-        batch = self._batch = [self._commands.popleft() for _ in range(count)]
         self._is_ahead = True
-        control.begin(time.time())
-        outcomes = [(command.answer, self._outcome(command)) for command in batch]
-        plan = control.plan()
+        outcomes, plan = await self._decide(batch)
         self._log_faults()
         try:
             if plan.changes:
@@ -142,8 +200,8 @@ class Writer:
             self._last_failure = ""
             for listener in self.on_commit:
                 listener(plan)
-        for answer, outcome in outcomes:
-            _settle(answer, outcome)
+        for command, outcome in zip(batch, outcomes, strict=True):
+            _settle(command.answer, outcome)
         return True
 
     def _outcome(self, command: _Command) -> Any:
