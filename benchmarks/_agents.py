@@ -1,7 +1,8 @@
 """Thousands of stand-ins for agents, in one process: `python -m benchmarks._agents TOKEN_FILE COUNT`.
 
-Each joins, holds a TLS stream of its own, sends heartbeats, reports its tasks as running and connects again when
-its stream breaks, as an agent does. None runs anything. A line is printed whenever all have their assignments.
+Each joins, holds a TLS stream of its own, sends heartbeats, reports its tasks as running and connects again
+when its stream breaks, as an agent does. None runs anything. A line is printed whenever all have their
+assignments.
 """
 
 import asyncio

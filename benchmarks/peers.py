@@ -1,6 +1,7 @@
 """Orlop beside Nomad, Kubernetes and Swarm, back to back on the same work.
 
-It needs root, for network namespaces that nothing can leave, the packages of `scripts/test --all`, and the peers:
+It needs root, for network namespaces that nothing can leave, the packages of `scripts/test --all`, and the
+peers:
 
     micromamba create -y -p .tools/peers -c conda-forge nomad kubernetes-server etcd
 """
@@ -109,7 +110,8 @@ def _number(value: float) -> str:
 
 
 def _isolate() -> None:
-    """Runs this again where there is only loopback, so that fixed ports are free and no peer can call home."""
+    """Runs this again where there is only loopback, so that fixed ports are free and no peer can call
+    home."""
     if os.geteuid():
         sys.exit("this benchmark needs root, to make network namespaces")
     os.environ[_ISOLATED] = "1"

@@ -107,7 +107,7 @@ async def each(work: Callable[[Any], Awaitable[object]], items: Iterable[Any]) -
 
 
 async def until(condition: Callable[[], Awaitable[object]], interval_s: float = 0.05) -> None:
-    async with asyncio.timeout(900):
+    async with asyncio.timeout(300):
         while True:
             with suppress(aiohttp.ClientError, OSError):
                 if await condition():

@@ -1,8 +1,8 @@
 """Paces the sending of orders, which for a large deploy costs more than deciding and storing it did.
 
-Were thousands of streams written at once, every request and heartbeat would wait behind them. So they take turns,
-a few at a time. A long line also stands back, briefly, while callers' writes keep coming: the orders that those
-add go out in the same message.
+Were thousands of streams written at once, every request and heartbeat would wait behind them. So they take
+turns, a few at a time. A long line also stands back, briefly, while callers' writes keep coming: the orders
+that those add go out in the same message.
 """
 
 import asyncio
