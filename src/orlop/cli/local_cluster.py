@@ -223,6 +223,8 @@ class LocalCluster:
                     start_new_session=True,
                 )
         except OSError as error:
+            if error.filename == sys.executable:
+                raise Unavailable(f"cannot run {sys.executable}: {error.strerror}") from error
             raise disk_error(log, error) from error
         try:
             write_private(self._directory / f"{name}.pid", b"%d" % process.pid)
