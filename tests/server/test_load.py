@@ -111,3 +111,13 @@ async def test_a_stream_that_was_closed_twice_still_frees_its_node(server):
         async with asyncio.timeout(60):
             while server.context.agents.links:
                 await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(load, "IDLE_S", 0.5)
+
+
+async def test_a_connection_that_asks_nothing_is_closed(impatient, server):
+    async with connection(server) as reader:
+        assert await reader.read() == b""

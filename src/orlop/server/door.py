@@ -13,6 +13,7 @@ from aiohttp import web
 
 from orlop.model.errors import Conflict, Invalid
 from orlop.pki.trust import is_loopback, join_address, split_address
+from orlop.server import load
 
 _TLS_RECORD_BYTES = 17 * 1024
 
@@ -42,7 +43,13 @@ class Door:
     @asynccontextmanager
     async def serving(self, app: web.Application) -> AsyncIterator[None]:
         """New connections go to the app until the block ends, and those that it has end with the block."""
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.1,
+            keepalive_timeout=load.IDLE_S,
+        )
 
         async def turn_away(_: web.Request, response: web.StreamResponse) -> None:
             if runner not in self._runners:

@@ -26,6 +26,7 @@ _SCHEMA = """
     PRAGMA user_version = {format};
     COMMIT;
 """
+_ROWS_AT_ONCE = 240  # Older SQLite takes at most 999 values in a statement.
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -44,7 +45,7 @@ class SqliteStore:
             raise Unavailable(f"cannot open {path}: {error.strerror}") from error
         except sqlite3.Error as error:
             raise self._explained(error) from error
-        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False, cached_statements=512)
         try:
             with self._reading():
                 self._prepare()
@@ -89,19 +90,30 @@ class SqliteStore:
             )
             if fenced.rowcount != 1:
                 raise Deposed(f"another server has taken over {self._path}")
-            self._db.executemany(
-                "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)",
-                [(*w, _checksum(w[0], w[1], w[2])) for w in writes if w[2] is not None],
-            )
-            self._db.executemany(
-                "DELETE FROM records WHERE kind = ? AND id = ?", [w[:2] for w in writes if w[2] is None]
-            )
+            for start in range(0, len(writes), _ROWS_AT_ONCE):
+                self._write(writes[start : start + _ROWS_AT_ONCE])
             if to_format != self.format:
                 self._db.execute(f"PRAGMA user_version = {to_format:d}")
         self.format = to_format
 
     def close(self) -> None:
         self._db.close()
+
+    def _write(self, writes: Sequence[Write]) -> None:
+        """With one statement for many rows: `executemany` would queue for Python's lock after each."""
+        fields: list[object] = []
+        deleted: dict[str, list[str]] = {}
+        for kind, key, value in writes:
+            if value is None:
+                deleted.setdefault(kind, []).append(key)
+            else:
+                fields += kind, key, value, _checksum(kind, key, value)
+        if fields:
+            rows = ",".join(["(?,?,?,?)"] * (len(fields) // 4))
+            self._db.execute(f"INSERT OR REPLACE INTO records VALUES {rows}", fields)
+        for kind, keys in deleted.items():
+            marks = ",".join("?" * len(keys))
+            self._db.execute(f"DELETE FROM records WHERE kind = ? AND id IN ({marks})", [kind, *keys])
 
     def _records(self, condition: str, *arguments: str) -> Iterator[tuple[str, str, bytes]]:
         with self._reading():
