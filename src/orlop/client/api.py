@@ -99,6 +99,19 @@ class Client:
     def restart(self, app: str, services: Sequence[str] = ()) -> Changes:
         return self._act(app, "restart", services)
 
+    def pause(self, app: str, services: Sequence[str] = ()) -> list[TaskView]:
+        """This and the next three also take slots, such as web.2, and return the tasks to watch."""
+        return self._freeze(app, "pause", services)
+
+    def unpause(self, app: str, services: Sequence[str] = ()) -> list[TaskView]:
+        return self._freeze(app, "unpause", services)
+
+    def suspend(self, app: str, services: Sequence[str] = ()) -> list[TaskView]:
+        return self._freeze(app, "suspend", services)
+
+    def resume(self, app: str, services: Sequence[str] = ()) -> list[TaskView]:
+        return self._freeze(app, "resume", services)
+
     def rollback(self, app: str, service: str, revision: int | None = None) -> Changes:
         path = path_of("apps", app, "services", service, "rollback")
         return self._http.write("POST", path, Changes, views.RollbackRequest(revision))
@@ -395,6 +408,10 @@ class Client:
         return self._http.write(
             "POST", path_of("apps", app, action), Changes, views.ServicesRequest(tuple(services))
         )
+
+    def _freeze(self, app: str, action: str, services: Sequence[str]) -> list[TaskView]:
+        body = views.ServicesRequest(tuple(services))
+        return self._http.write("POST", path_of("apps", app, action), list[TaskView], body)
 
     def _begin_run(self, deployment: Deployment, *, queue: bool) -> str:
         path = path_of("apps", deployment.app.name, "runs")

@@ -4,6 +4,7 @@ These run once the deploy is in the state, where it can be judged as a whole. Ra
 """
 
 from orlop.control import ceilings, volumes
+from orlop.control.guest_disks import check_disks
 from orlop.control.jobs import next_time
 from orlop.control.requests import named_pools
 from orlop.control.state import State
@@ -21,6 +22,7 @@ def admit(state: State, services: list[Service]) -> list[str]:
     notes: list[str] = []
     for driver in dict.fromkeys(state.spec(service).task.driver for service in services):
         _check_driver(state, driver)
+    check_disks(state, services)
     for service in services:
         spec = state.spec(service)
         state.occupancy.request(service.revision)  # The engine has checks of its own.

@@ -66,6 +66,8 @@ def rotation(state: State, task: Task) -> Rotation:
     if is_lost(state, task) or state.nodes[task.node].state is not NodeState.READY:
         # Perhaps only its agent is away. So it is passed over for any other, but is better than none.
         return "doubted" if task.status.health in ("", "healthy") else ""
+    if task.freeze.kind or task.status.paused:
+        return ""
     if is_ready(state, task):
         return "ready"
     return "starting" if task.status.health == "starting" else "" if task.status.health else "new"

@@ -10,7 +10,7 @@ from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
-from orlop.control import volumes
+from orlop.control import resuming, volumes
 from orlop.control.dependencies import unmet_dependency
 from orlop.control.requests import open_pools
 from orlop.control.roster import Roster
@@ -65,7 +65,7 @@ def _release_budget(state: State, roster: Roster, task: Task) -> None:
     if old and may_be_running(old) and not is_lost(state, old):
         return
     # One that has failed for good keeps the budget, or each slot in turn could be given up for the like.
-    is_over = task.status.state is TaskState.COMPLETED or _is_tolerated(roster, task)
+    is_over = task.status.state is TaskState.COMPLETED or task.is_saved or _is_tolerated(roster, task)
     ready = task.since if is_over else ready_at(task)
     if ready is not None:
         if ready + roster.policy.delay_s <= state.now:
@@ -94,10 +94,13 @@ def begin_moves(state: State, roster: Roster) -> None:
         elif cause != UPDATED and volumes.pinned_node(state, roster.service, task):
             if state.nodes[task.node].stop_pinned:
                 replace_at_once(state, roster.service, task, revision, cause)
-        elif budget > 0:
+        elif budget > 0 and not resuming.must_stay(task):
             budget -= 1
             state.put(replace(task, desired=Desired.RETIRE, cause=cause))
-            create(state, roster.service, revision, key, replaces=task.id)
+            if cause != UPDATED and resuming.can_carry(state, roster, task):
+                resuming.create_successor(state, task, replaces=task.id)
+            else:
+                create(state, roster.service, revision, key, replaces=task.id)
 
 
 def _is_serving(task: Task) -> bool:

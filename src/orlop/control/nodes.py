@@ -6,9 +6,10 @@ from msgspec.structs import replace
 from orlop.control.ceilings import check_ceiling, excess
 from orlop.control.network import check_facts
 from orlop.control.requests import describe_node
+from orlop.control.resuming import saved_on
 from orlop.control.scaling import purchases, settings
 from orlop.control.state import State
-from orlop.control.tasks import is_lost, may_be_running
+from orlop.control.tasks import is_lost, label, may_be_running
 from orlop.model.errors import Conflict, Invalid, NotFound
 from orlop.model.records import DEFAULT_POOL, Availability, Intent, Node, Pool, Token
 from orlop.model.status import Desired
@@ -99,6 +100,11 @@ def remove_node(state: State, name: str) -> None:
         raise Conflict(
             f"node {name} runs {plural(len(running), 'task')}", f"First run `orlop node drain {name}`."
         )
+    if (saved := saved_on(state, name)) and not is_lost(state, saved[0]):
+        raise Conflict(
+            f"node {name} holds the memory of the suspended guest {label(saved[0])}",
+            "Resume it and drain the node, or give its memory up with `orlop restart`.",
+        )
     forget_node(state, node)
 
 
@@ -107,7 +113,10 @@ def forget_node(state: State, node: Node) -> None:
     name = node.id
     for task in [*state.tasks_on[name], *state.holds_on[name]]:
         # A slot that has finished keeps its record, or it would be run again.
-        if not (task.finished and task.desired is Desired.RUN):
+        is_kept = (
+            bool(task.status.saved_in) if task.is_saved else task.finished and task.desired is Desired.RUN
+        )
+        if not is_kept:
             state.delete(task)
     for volume in list(state.volumes_on[name]):
         state.delete(volume)

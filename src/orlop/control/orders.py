@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from orlop.control.hook_runs import holds, is_held
 from orlop.control.state import Change, State
 from orlop.model.records import HookRun, Task
-from orlop.model.status import Desired, TaskState
+from orlop.model.status import Desired, Freeze, TaskState
 from orlop.model.wire import Assignment
 
 
@@ -13,7 +13,15 @@ def assignment(state: State, task: Task) -> Assignment:
     desired = Desired.RUN if task.desired is Desired.RETIRE else task.desired
     status = None if task.status.state is TaskState.ASSIGNED else task.status
     return Assignment(
-        task.id, task.revision, state.spec(task).task.driver, task.slot, desired, task.devices, status
+        task.id,
+        task.revision,
+        state.spec(task).task.driver,
+        task.slot,
+        desired,
+        task.devices,
+        status,
+        task.freeze,
+        task.resumes,
     )
 
 
@@ -37,5 +45,5 @@ def task_orders(state: State, changes: Iterable[Change]) -> dict[str, dict[str, 
     return orders
 
 
-def _gist(task: Task) -> tuple[str, str, Desired | None]:
-    return task.node, task.revision, task.desired if task.leaving else None
+def _gist(task: Task) -> tuple[str, str, Desired | None, Freeze]:
+    return task.node, task.revision, task.desired if task.leaving else None, task.freeze

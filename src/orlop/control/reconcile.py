@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from orlop.control import hook_runs, jobs, moves, pruning, rollouts, slots, volumes
+from orlop.control import hook_runs, jobs, moves, pruning, resuming, rollouts, slots, volumes
 from orlop.control.dependencies import unmet_dependency
 from orlop.control.frameworks import updates
 from orlop.control.roster import Roster
@@ -26,6 +26,7 @@ from orlop.model.status import Desired, TaskState
 _STEPS: tuple[Callable[[State, Roster], None], ...] = (
     jobs.follow_schedule,
     jobs.clear_earlier_runs,
+    resuming.follow,
     slots.replace_lost,
     rollouts.judge_failures,
     moves.finish_moves,
@@ -110,15 +111,20 @@ def _placeable(state: State, roster: Roster) -> tuple[list[Task], str]:
         return [
             task for task in pending if task.revision == roster.service.good_revision and roster.paused
         ], blocked
-    if not roster.leaving:
+    if not (roster.leaving or roster.saved):
         return pending, ""
+    # A suspended guest keeps its disks until its agent has removed it.
     unconfirmed: dict[SlotKey, Task] = {
-        slot_key(task): task for task in roster.leaving if may_be_running(task)
+        slot_key(task): task
+        for task in roster.leaving
+        if may_be_running(task) or (task.status.state is TaskState.SUSPENDED and not is_lost(state, task))
     }
     placeable = []
     for task in pending:
         old = unconfirmed.get(slot_key(task))
-        if old and (roster.never_twice or (task.replaces and not is_lost(state, old))):
+        if awaited := resuming.awaited(state, task):
+            blocked = awaited
+        elif old and (roster.never_twice or (task.replaces and not is_lost(state, old))):
             blocked = _unconfirmed(state, old)
         else:
             placeable.append(task)
@@ -138,7 +144,7 @@ def _unconfirmed(state: State, task: Task) -> str:
 
 def _count(state: State, roster: Roster, blocked: str) -> Progress:
     wanted = len(roster.slots)
-    pending = running = ready = completed = failed = outdated = 0
+    pending = running = ready = completed = failed = outdated = paused = suspended = 0
     unwell = None
     for task in roster.slots.values():
         status = task.status
@@ -153,18 +159,33 @@ def _count(state: State, roster: Roster, blocked: str) -> Progress:
             wanted -= is_stuck
         elif status.state is TaskState.RUNNING:
             running += 1
+            paused += status.paused
             ready += _note_readiness(state, task)
         else:
             completed += status.state is TaskState.COMPLETED
             failed += status.state is TaskState.FAILED
-        if status.failures:
+            suspended += status.state is TaskState.SUSPENDED
+        if status.failures or task.setback:
             unwell = task
     if not roster.spec.mode.is_global and (roster.service.run or not roster.spec.schedule):
         wanted = roster.service.replicas
     outdated += sum(roster.is_outdated(task) for task in roster.retiring.values())
     leaving = sum(not is_lost(state, task) for task in roster.leaving)
     word = trouble(unwell) if unwell else ""
-    return Progress(wanted, pending, running, ready, completed, failed, outdated, leaving, blocked, word)
+    return Progress(
+        wanted,
+        pending,
+        running,
+        ready,
+        completed,
+        failed,
+        outdated,
+        leaving,
+        blocked,
+        word,
+        paused,
+        suspended,
+    )
 
 
 def _note_readiness(state: State, task: Task) -> bool:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from orlop.control import replica_scaling, steering, volumes
+from orlop.control import replica_scaling, resuming, steering, volumes
 from orlop.control.nodes import check_node
 from orlop.control.state import State
 from orlop.control.tasks import label
@@ -40,12 +40,15 @@ def _advance(state: State, task: Task, status: TaskStatus) -> None:
     steering.note_status(state, task, was)
     if status.state is TaskState.RUNNING and task.desired is Desired.RUN:
         volumes.note_image_volumes(state, task)
+    resuming.note_failed_freeze(state, task)
     if status.warning and status.warning != was.warning:
         state.record("warning", f"{label(task)}: {status.warning}", task.service, task.id, task.node)
     if status.failures > was.failures or status.state is TaskState.FAILED:
         state.record("task-failed", f"{label(task)}: {status.message}", task.service, task.id, task.node)
     elif status.state is TaskState.COMPLETED:
         state.record("completed", f"{label(task)} completed", task.service, task.id, task.node)
+    elif status.state is TaskState.SUSPENDED:
+        state.record("suspended", f"{label(task)} was suspended", task.service, task.id, task.node)
 
 
 def _update_node(state: State, node: Node, report: Report) -> None:

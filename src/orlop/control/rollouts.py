@@ -122,7 +122,11 @@ def _is_in_place(state: State, roster: Roster, progress: Progress) -> bool:
     monitor_s = (roster.policy.monitor_s or 0) if is_update else 0
     watched_until = 0.0
     for task in roster.slots.values():
-        if task.status.state is TaskState.COMPLETED or (task.bound_to and is_lost(state, task)):
+        if (
+            task.status.state is TaskState.COMPLETED
+            or task.is_saved
+            or (task.bound_to and is_lost(state, task))
+        ):
             continue
         if task.id in service.rollout.failed_tasks and not roster.paused:
             continue

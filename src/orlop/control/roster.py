@@ -17,6 +17,7 @@ class Roster:
         self.never_twice = is_never_twice(state, service.id, self.spec)
         self.slots: dict[SlotKey, Task] = {}
         self.retiring: dict[SlotKey, Task] = {}
+        self.saved: dict[SlotKey, Task] = {}  # Retiring too, but suspended, or on the way to it.
         self.leaving: list[Task] = []
         self.earlier: list[Task] = []  # Of a job's earlier runs.
         for task in state.tasks_of[service.id]:
@@ -26,6 +27,8 @@ class Roster:
                 self.leaving.append(task)
             elif task.run != service.run:
                 self.earlier.append(task)
+            elif task.is_saved or (task.freeze.kind == "suspend" and not task.finished):
+                self.saved[task.bound_to or task.slot] = task
             else:
                 self.retiring[task.bound_to or task.slot] = task
         self.lost = lost_among(state, self.slots.values())  # The ids of slots' tasks that have not finished.

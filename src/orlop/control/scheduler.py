@@ -4,7 +4,7 @@ from orlop.control import making_room, seating
 from orlop.control.roster import Roster
 from orlop.control.seating import Refusal
 from orlop.control.state import State
-from orlop.control.tasks import dismiss, is_lost, is_ready, label, may_be_running, slot_key
+from orlop.control.tasks import dismiss, is_lost, is_ready, label, may_be_running, order_freeze, slot_key
 from orlop.model.records import Service, Task
 from orlop.model.status import Desired
 from orlop.model.units import plural
@@ -191,7 +191,7 @@ def _holds_to_ignore(state: State, tasks: list[Task]) -> list[str]:
 
 def _predecessor(state: State, task: Task) -> Task | None:
     old = state.tasks.get(task.replaces)
-    return old if old and old.desired is Desired.RETIRE else None
+    return old if old and old.desired is Desired.RETIRE and not old.finished else None
 
 
 def _stop_first(state: State, service: Service, task: Task) -> Refusal | None:
@@ -201,7 +201,10 @@ def _stop_first(state: State, service: Service, task: Task) -> Refusal | None:
         (party,) = seating.parties(state, service, [task])
         seats, refusal = seating.choose(state, party)
     if seats:
-        dismiss(state, old, old.cause)
+        if task.resumes:
+            state.put(order_freeze(old, "suspend"))
+        else:
+            dismiss(state, old, old.cause)
         seating.hold(state, seats[0])
     return refusal
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orlop import placement
-from orlop.control import ceilings, hook_runs, steering, volumes
+from orlop.control import ceilings, hook_runs, resuming, steering, volumes
 from orlop.control.requests import by_pool, named_pools
 from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
@@ -48,7 +48,10 @@ def parties(state: State, service: Service, tasks: list[Task]) -> Iterator[Party
     """Made one at a time, since where one party goes may pin the data of the next."""
     by_revision: dict[str, list[Task]] = {}
     for task in tasks:
-        by_revision.setdefault(task.revision, []).append(task)
+        if task.resumes:
+            yield _resuming_party(state, service, task)
+        else:
+            by_revision.setdefault(task.revision, []).append(task)
     for revision, group in by_revision.items():
         spec = state.revisions[revision].spec
         requests = by_pool(state.occupancy.request(revision), state.pools, spec)
@@ -61,6 +64,13 @@ def parties(state: State, service: Service, tasks: list[Task]) -> Iterator[Party
             tie = volumes.tie_of(state, service, spec, task.slot)
             nodes = volumes.nodes_for(state, tie)
             yield Party(service, [task], [only_on(request, nodes) for request in requests], tie)
+
+
+def _resuming_party(state: State, service: Service, task: Task) -> Party:
+    """Its disks, if it has any of its own, are where its memory is."""
+    requests = by_pool(state.occupancy.request(task.revision), state.pools, state.spec(task))
+    choices = resuming.nodes_for(state, task)
+    return Party(service, [task], [only_on(each, nodes) for nodes in choices for each in requests], None)
 
 
 def only_on(request: placement.Request, nodes: list[str] | None) -> placement.Request:
@@ -94,7 +104,11 @@ def choose(state: State, party: Party) -> tuple[list[Seat], Refusal | None]:
         if not left:
             return seats, None
         explanation = explanation or result.explanation
-    return seats, Refusal(left, explanation, volumes.whereabouts(state, party.tie) if party.tie else "")
+    return seats, Refusal(left, explanation, _whereabouts(state, party))
+
+
+def _whereabouts(state: State, party: Party) -> str:
+    return volumes.whereabouts(state, party.tie) if party.tie else resuming.whereabouts(state, party.tasks[0])
 
 
 def _obstacle(state: State, party: Party) -> str:
@@ -123,7 +137,7 @@ def assign(state: State, party: Party, seats: list[Seat]) -> None:
         return
     _pass_the_turn(state, seats[-1])
     spec, now = state.spec(party.tasks[0]), state.now
-    place = volumes.whereabouts(state, party.tie) if party.tie else ""
+    place = _whereabouts(state, party)
     for task, request, node, devices, reason in seats:
         reserved = None if spec.task.reservations or not request.resources else dict(request.resources)
         state.put(

@@ -1,13 +1,14 @@
 """Making tasks, sending them away, and telling how they are."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from msgspec.structs import replace
 
 from orlop.control.state import State
 from orlop.model.records import NodeState, Service, Task
 from orlop.model.spec import ServiceSpec
-from orlop.model.status import Desired, TaskState
+from orlop.model.status import Desired, Freeze, TaskState
 from orlop.model.views import Address
 from orlop.model.volumes import writes_local_data
 
@@ -23,21 +24,27 @@ def slot_key(task: Task) -> SlotKey:
     return task.bound_to or task.slot
 
 
-def create(state: State, service: Service, revision: str, slot: SlotKey, replaces: str = "") -> None:
+def create(state: State, service: Service, revision: str, slot: SlotKey, replaces: str = "") -> Task:
     number, node = (0, slot) if isinstance(slot, str) else (slot, "")
-    state.put(
-        Task(
-            state.new_id(),
-            service.id,
-            revision,
-            number,
-            state.now,
-            since=state.now,
-            bound_to=node,
-            replaces=replaces,
-            run=service.run,
-        )
+    task = Task(
+        state.new_id(),
+        service.id,
+        revision,
+        number,
+        state.now,
+        since=state.now,
+        bound_to=node,
+        replaces=replaces,
+        run=service.run,
     )
+    state.put(task)
+    return task
+
+
+def order_freeze(task: Task, kind: Literal["", "pause", "suspend"]) -> Task:
+    """The task with a new order, not yet stored. Its agent may know of later ones than the store does."""
+    number = 1 + max(task.freeze.number, task.status.failed_freeze)
+    return replace(task, freeze=Freeze(kind, number), setback=None)
 
 
 def dismiss(state: State, task: Task, cause: str, desired: Desired = Desired.REMOVE) -> None:
@@ -58,7 +65,7 @@ def ready_at(task: Task) -> float | None:
     status = task.status
     if status.state is not TaskState.RUNNING:
         return None
-    if status.health == "healthy":
+    if status.health == "healthy" or status.paused:  # Nothing should wait for a paused task's check.
         return task.since
     return None if status.health else task.since + STEADY_S
 
@@ -103,6 +110,7 @@ def is_never_twice(state: State, service_id: str, spec: ServiceSpec) -> bool:
     return (
         spec.never_twice
         or spec.mode.is_job
+        or spec.task.driver == "vm"
         or writes_local_data(spec)
         or bool(state.image_volumes_of[service_id])
     )
@@ -117,10 +125,28 @@ def port_addresses(state: State, task: Task) -> list[Address]:
     return addresses
 
 
+def shown_state(state: State, task: Task) -> str:
+    """Its state as users see it, which also tells where it is headed."""
+    status = task.status
+    if task.finished or not task.node:
+        return status.state.value
+    if is_lost(state, task):
+        return "lost"
+    if task.leaving:
+        return TaskState.STOPPING.value
+    if status.state is not TaskState.RUNNING:
+        return "resuming" if task.resumes and not status.attempt else status.state.value
+    if task.freeze.kind == "suspend":
+        return "suspending"
+    if task.freeze.kind == "pause":
+        return "paused" if status.paused else "pausing"
+    return "unpausing" if status.paused and task.freeze.number else status.state.value
+
+
 def label(task: Task) -> str:
     """Such as web.3, or logs.node1 in a global service."""
     return f"{task.service.partition('/')[2]}.{slot_key(task)}"
 
 
 def trouble(task: Task) -> str:
-    return f"{label(task)} on {task.node}: {task.status.message}"
+    return f"{label(task)} on {task.node}: {task.setback.message if task.setback else task.status.message}"

@@ -10,26 +10,22 @@ from orlop.control import hook_runs, volumes
 from orlop.control.apps import find_services, is_visible
 from orlop.control.network import address_of, node_network
 from orlop.control.state import State
-from orlop.control.tasks import is_lost, may_be_running, port_addresses
+from orlop.control.tasks import is_lost, may_be_running, port_addresses, shown_state
 from orlop.model import views
 from orlop.model.errors import NotFound
 from orlop.model.records import Event, Intent, Node, Pool, Service, Task, Volume
 from orlop.model.snapshot import outline
 from orlop.model.spec import Port, ServiceSpec
-from orlop.model.status import TaskState
+from orlop.model.status import Desired, TaskState
 
 
 def task_view(state: State, task: Task) -> views.TaskView:
     status, service = task.status, state.services[task.service]
-    shown: str = status.state.value
-    message = task.cause or status.message or status.warning
+    shown = shown_state(state, task)
+    message = task.cause or (task.setback.message if task.setback else "") or status.message or status.warning
     if not task.node:
         message = _wait(service) or service.progress.blocked
-    elif not task.finished and is_lost(state, task):
-        shown = "lost"
-    elif not task.finished and task.leaving:
-        shown = TaskState.STOPPING.value
-    elif (run := hook_runs.run_of(state, task.id)) and run.ahead:
+    elif shown not in ("lost", "stopping") and (run := hook_runs.run_of(state, task.id)) and run.ahead:
         message = hook_runs.describe(run)
     addresses = port_addresses(state, task) if status.state is TaskState.RUNNING else []
     return views.TaskView(
@@ -62,22 +58,23 @@ def _wait(service: Service) -> str:
 def task_views(
     state: State, services: Iterable[Service], *, past: bool = False, node: str = "", limit: int | None = None
 ) -> list[views.TaskView]:
-    """Those that are past are the tasks of earlier runs, and those replaced when their node was lost."""
+    """Those that are past are the tasks of earlier runs, those replaced when their node was lost, and those
+    whose guest another task is resuming."""
     runs = {service.id: service.run for service in services}
     tasks = [
         task
         for group in ([state.tasks_on[node]] if node else (state.tasks_of[key] for key in runs))
         for task in group
-        if task.service in runs
-        and (
-            past
-            or not (
-                (task.leaving and is_lost(state, task)) or (task.finished and task.run != runs[task.service])
-            )
-        )
+        if task.service in runs and (past or not _is_past(state, task, runs[task.service]))
     ]
     tasks.sort(key=attrgetter("service", "slot", "bound_to", "id"))
     return [task_view(state, task) for task in tasks[:limit]]
+
+
+def _is_past(state: State, task: Task, run: int) -> bool:
+    if task.status.state is TaskState.SUSPENDED and task.desired is not Desired.RUN:
+        return True
+    return (task.leaving and is_lost(state, task)) or (task.finished and task.run != run)
 
 
 def find_task(state: State, task_id: str) -> Task:
@@ -104,8 +101,8 @@ def service_view(state: State, service: Service) -> views.ServiceView:
         rollout.state != "rolling" if service.intent is Intent.RUNNING else not progress.leaving,
         progress.wanted,
         progress.pending,
-        progress.running,
-        progress.ready,
+        progress.running - progress.paused,
+        progress.ready - progress.paused,
         progress.completed,
         progress.failed,
         progress.outdated,
@@ -137,7 +134,9 @@ def _service_state(service: Service, spec: ServiceSpec) -> views.ServiceState:
         return "failed"
     if progress.completed >= progress.wanted > 0:
         return "completed"
-    is_whole = progress.ready + progress.completed >= progress.wanted
+    if progress.paused + progress.suspended >= progress.wanted > 0:
+        return "paused" if progress.paused else "suspended"
+    is_whole = progress.ready - progress.paused + progress.completed >= progress.wanted
     return "ready" if is_whole or (spec.mode.is_job and not progress.failed) else "degraded"
 
 

@@ -166,7 +166,7 @@ def users_of(state: State, volume: Volume) -> list[Task]:
     return [
         task
         for task in state.tasks_on[volume.node]
-        if not task.finished
+        if (task.is_saved or not task.finished)
         and volume.name in names_of(state, state.services[task.service], state.spec(task), task.slot)
     ]
 

@@ -64,6 +64,8 @@ ServiceState = Literal[
     "degraded",
     "completed",
     "scheduled",
+    "paused",
+    "suspended",
     "stopped",
     "failed",
     "rolled-back",

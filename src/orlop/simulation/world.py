@@ -30,6 +30,7 @@ from orlop.model.validation import DRIVERS
 from orlop.model.views import JoinRequest
 from orlop.model.wire import Assignment, Bundle, Orders, Report
 from orlop.simulation.agents import Behaviour, FakeAgent, Script
+from orlop.simulation.driver import Store
 from orlop.simulation.hooks import FakeHooks, HookScript
 from orlop.simulation.scaling import Scaler
 
@@ -74,6 +75,7 @@ class World:
         self.script: Script = script or (lambda task, spec: Behaviour())
         self.hook_script: HookScript = lambda call: (0.1, "")
         self.agents: dict[str, FakeAgent] = {}
+        self._guest_stores: dict[str, Store] = {}
         self.store: dict[type[Record], dict[str, Record]] = {kind: {} for kind in KINDS.values()}
         self.commits_fail = False
         self.on_commit: list[Callable[[Plan], None]] = []
@@ -122,7 +124,9 @@ class World:
         joining = list(new_nodes)
         self.write(lambda state: _join(state, joining))
         for node in joining:
-            self.agents[node.name] = FakeAgent(node.name, node.facts, self._behaviour)
+            self.agents[node.name] = agent = FakeAgent(node.name, node.facts, self._behaviour)
+            if store := node.facts.guest_store:
+                agent.driver.store = self._guest_stores.setdefault(store, Store(store))
             if node.lost:
                 self.power_off(node.name)
             else:

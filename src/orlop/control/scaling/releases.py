@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from orlop.control import nodes, steering
 from orlop.control.planner import Release
+from orlop.control.resuming import saved_on
 from orlop.control.scaling.purchases import keep_sample
 from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
@@ -31,6 +32,8 @@ def why_kept(state: State, node: Node) -> str:
     for volume in state.volumes_on[node.id]:
         if (volume.app or volume.pinned) and not volume.forgotten:
             return f"it holds the data {volume.name}"
+    if saved := saved_on(state, node.id):
+        return f"it holds the memory of a suspended guest of {saved[0].service}"
     if node.role == "manager" or node.facts.address in state.findings.servers:
         return "a server runs there"
     if node.strangers:

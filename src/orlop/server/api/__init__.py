@@ -6,6 +6,7 @@ from orlop.server.api import (
     cluster,
     dashboard,
     frameworks,
+    freezing,
     hooks,
     logs,
     network,
@@ -23,6 +24,7 @@ ROUTES = [
     for module in (
         cluster,
         apps,
+        freezing,
         hooks,
         logs,
         scaling,
