@@ -13,6 +13,7 @@ from orlop.control.core import Plan
 from orlop.control.directory import Directory
 from orlop.control.state import State
 from orlop.model.errors import Conflict, Invalid, Unauthorized, Unavailable
+from orlop.model.node import Usage
 from orlop.model.records import Node
 from orlop.model.wire import (
     OLDEST_PROTOCOL,
@@ -34,6 +35,7 @@ from orlop.server.writer import Writer
 _DECODER = msgspec.msgpack.Decoder(ToServer)
 _HELLO_TIMEOUT_S = 30
 _ECHO = Heartbeat()
+_NOTHING_NEW = Report()
 
 log = structlog.get_logger()
 
@@ -48,6 +50,7 @@ class Agents:
         self._sealer = sealer
         self._courier = Courier(writer)
         self.links: dict[str, Link] = {}
+        self.measured: dict[str, dict[str, Usage]] = {}  # By node, and then by task.
         self.start_over()
         writer.on_commit.append(self._publish)
         writer.on_reload.append(self.start_over)
@@ -72,7 +75,7 @@ class Agents:
             while message := await self._receive(socket):
                 self._heard(name)
                 if isinstance(message, Report):
-                    link.report(message)
+                    self._take_report(link, message)
                 else:
                     link.send(_ECHO)  # So that the agent can tell a dead stream from a quiet one.
         except (Conflict, Invalid, Unauthorized) as error:
@@ -86,6 +89,15 @@ class Agents:
                 link.close()
                 if self.links.get(name) is link:
                     del self.links[name]
+                    self.measured.pop(name, None)
+
+    def _take_report(self, link: Link, report: Report) -> None:
+        if report.measured is not None:
+            self.measured[link.name] = report.measured
+            report = msgspec.structs.replace(report, measured=None)
+            if report == _NOTHING_NEW:
+                return  # Measurements decide nothing, so they need no turn of the writer's.
+        link.report(report)
 
     async def _receive(self, socket: web.WebSocketResponse, *, is_first: bool = False) -> ToServer | None:
         message = await socket.receive(_HELLO_TIMEOUT_S if is_first else None)

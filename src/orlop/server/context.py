@@ -42,7 +42,7 @@ class Context:
 
     @cached_property
     def usage(self) -> UsageReader:
-        return UsageReader(self.writer, self.agents.links)
+        return UsageReader(self.writer, self.agents.measured)
 
     @property
     def addresses(self) -> str:

@@ -7,7 +7,8 @@ from typing import get_args
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
 from orlop.control.overview import Row
-from orlop.model.overview import NodeLoad
+from orlop.model.costs import PoolCost
+from orlop.model.overview import ClusterUse, NodeLoad, Use
 from orlop.model.records import Availability, NodeState
 from orlop.model.views import NodeView, PoolView, ServiceState, ServiceView
 
@@ -23,10 +24,13 @@ def gauge(name: str, about: str, labels: Sequence[str], values: Mapping[Labels, 
     return family
 
 
-def cluster_metrics(rows: Sequence[Row]) -> Iterator[Metric]:
+def cluster_metrics(rows: Sequence[Row], usage: ClusterUse, costs: list[PoolCost]) -> Iterator[Metric]:
     nodes = [row.node for row in rows if isinstance(row, NodeLoad)]
     yield from _of_nodes([row.name for row in rows if isinstance(row, PoolView)], nodes)
-    yield from _of_services([row for row in rows if isinstance(row, ServiceView)])
+    services = [row for row in rows if isinstance(row, ServiceView)]
+    yield from _of_services(services)
+    yield from _of_usage(usage, nodes, services)
+    yield from _of_costs(costs)
 
 
 def _of_nodes(pools: list[str], nodes: list[NodeView]) -> Iterator[Metric]:
@@ -66,8 +70,31 @@ def _of_services(services: list[ServiceView]) -> Iterator[Metric]:
     yield gauge("service_state", "1, for the state that a service is in.", (*labels, "state"), current)
 
 
+def _of_usage(usage: ClusterUse, nodes: list[NodeView], services: list[ServiceView]) -> Iterator[Metric]:
+    def amounts(uses: Iterable[tuple[Labels, Use | None]]) -> dict[Labels, float]:
+        return _sums(
+            ((*key, name), getattr(use, name)) for key, use in uses if use for name in ("cpu", "memory")
+        )
+
+    by_pool = amounts(((node.pool,), usage.nodes.get(node.name)) for node in nodes)
+    yield gauge("pool_used", "What tasks use.", ("pool", "resource"), by_pool)
+    by_service = amounts(
+        ((s.app, s.name), usage.services.get(f"{s.app}/{s.name}")) for s in services if not s.one_off
+    )
+    yield gauge("service_used", "What a service's tasks use.", ("app", "service", "resource"), by_service)
+
+
+def _of_costs(pools: list[PoolCost]) -> Iterator[Metric]:
+    machines = _sums(((pool.name, state), count) for pool in pools for state, count in pool.machines.items())
+    yield gauge("pool_machines", "Machines that a provider has made.", ("pool", "state"), machines)
+    orders = _sums(((pool.name,), pool.ordering) for pool in pools)
+    yield gauge("pool_orders", "Orders that a provider has yet to answer.", ["pool"], orders)
+    prices = _sums(((pool.name,), pool.price) for pool in pools)
+    yield gauge("pool_price", "The price of a pool's machines together.", ["pool"], prices)
+
+
 def _sums(items: Iterable[tuple[Labels, float]]) -> dict[Labels, float]:
     sums = defaultdict[Labels, float](float)
     for key, amount in items:
         sums[key] += amount
-    return {key: round(total, 3) for key, total in sums.items()}
+    return {key: round(total, 6) for key, total in sums.items()}

@@ -15,7 +15,9 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
 from orlop.control.core import Plan
+from orlop.control.costs import pool_costs
 from orlop.control.views import event_view
+from orlop.model.costs import PoolCost
 from orlop.model.errors import Unauthorized, Unavailable
 from orlop.model.overview import Health
 from orlop.model.records import Event
@@ -90,9 +92,10 @@ class Leading:
 
     def __init__(self, server: Context) -> None:
         self._server = server
+        self._costs: list[PoolCost] = []
 
     def trouble(self) -> str:
-        return ""
+        return self._server.writer.trouble
 
     async def admit(self, request: web.Request) -> None:
         # The state may be one commit ahead, which could only refuse a token a moment early.
@@ -103,6 +106,8 @@ class Leading:
         with suppress(TimeoutError, Unavailable):
             async with asyncio.timeout(_PATIENCE_S):
                 await server.survey.refresh()
+                await server.usage.sums()
+                self._costs = await server.writer.read(pool_costs)
         own = [
             gauge(
                 "epoch",
@@ -112,9 +117,12 @@ class Leading:
             ),
             gauge("servers_running", "Servers that are up.", (), {(): len(server.peers.running) or 1}),
             gauge("agents_connected", "Agents with a stream open.", (), {(): len(server.agents.links)}),
+            gauge("writes_waiting", "Writes that wait for the next commit.", (), {(): server.writer.waiting}),
         ]
         # Figures for half of the nodes would look like the loss of the rest.
-        return chain(own, cluster_metrics(server.survey.rows()) if server.survey.is_whole else ())
+        if not server.survey.is_whole:
+            return own
+        return chain(own, cluster_metrics(server.survey.rows(), server.usage.latest, self._costs))
 
 
 class StandingBy:

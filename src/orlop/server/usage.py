@@ -11,7 +11,6 @@ from orlop.control.state import State
 from orlop.model.node import Usage
 from orlop.model.overview import ClusterUse, TaskUse, Use
 from orlop.model.records import Task
-from orlop.server.link import Link
 from orlop.server.slices import in_slices
 from orlop.server.writer import Writer
 
@@ -32,9 +31,9 @@ class Choice(NamedTuple):
 
 
 class UsageReader:
-    def __init__(self, writer: Writer, links: Mapping[str, Link]) -> None:
+    def __init__(self, writer: Writer, by_node: Mapping[str, Mapping[str, Usage]]) -> None:
         self._writer = writer
-        self._links = links
+        self._by_node = by_node
         self._lock = asyncio.Lock()
         self._summed_at = -_FRESH_S
         self.latest = ClusterUse({}, {})
@@ -66,7 +65,7 @@ class UsageReader:
     def _nodes_of(self, state: State, choice: Choice) -> list[str]:
         if choice.app and choice.service and not choice.node:
             return list({task.node for task in state.tasks_of[f"{choice.app}/{choice.service}"]})
-        return [choice.node] if choice.node else list(self._links)
+        return [choice.node] if choice.node else list(self._by_node)
 
     async def _sum(self) -> ClusterUse:
         nodes, services = (defaultdict[str, list[float]](lambda: [0, 0]) for _ in range(2))
@@ -76,7 +75,7 @@ class UsageReader:
                 total[0] += usage.cpu
                 total[1] += usage.memory_bytes
 
-        await self._visit(list(self._links), add)
+        await self._visit(list(self._by_node), add)
         return ClusterUse(_as_use(nodes), _as_use(services))
 
     async def _visit(self, nodes: list[str], visit: Callable[[Task, Usage], None]) -> None:
@@ -88,7 +87,7 @@ class UsageReader:
 
     def _measured(self, state: State, node: str) -> Iterator[tuple[Task, Usage]]:
         """An agent speaks only for its own tasks."""
-        measured = getattr(self._links.get(node), "measured", {})
+        measured = self._by_node.get(node, {})
         for task in state.tasks_on[node] if measured else ():
             usage = measured.get(task.id)
             if (

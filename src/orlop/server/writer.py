@@ -18,6 +18,7 @@ from orlop.control.settings import Settings
 from orlop.control.state import State
 from orlop.model.errors import NoLeader, Unavailable
 from orlop.model.records import KIND_NAMES, KINDS, Record
+from orlop.server import meters
 from orlop.store.base import Damaged, Deposed, NotCommitted, OutcomeUnknown, Store, Term, Write
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ _FEW_REPORTS = 64
 _BREATH_S = 0.05  # Deciding holds the event loop for about this long at a time, and then heartbeats get in.
 _CALLER_RETURNS_S = 0.02  # One who has more to send sends it within this long of an answer.
 _RETRY_S = 1.0
+_TROUBLED_S = 15.0
 
 log = structlog.get_logger()
 
@@ -55,6 +57,7 @@ class Writer:
         self._awake = asyncio.Event()
         self._encoder = msgspec.msgpack.Encoder()
         self._last_failure = ""
+        self._failed_at = self._cycle_began_at = -math.inf
         self.control: Control
         # Each runs between commits. After a reload, what was sent or cached before may be wrong.
         self.on_commit: list[Callable[[Plan], None]] = []
@@ -115,6 +118,18 @@ class Writer:
         )
         return await records, answer
 
+    @property
+    def waiting(self) -> int:
+        return len(self._commands)
+
+    @property
+    def trouble(self) -> str:
+        """A failure is forgotten in time, since a server that is not ready gets no write to succeed at."""
+        now = time.monotonic()
+        if self._last_failure and now - self._failed_at < _TROUBLED_S:
+            return "the last commit failed"
+        return "a commit is stuck" if self._is_ahead and now - self._cycle_began_at > _TROUBLED_S else ""
+
     def wake(self) -> None:
         self._awake.set()
 
@@ -144,6 +159,7 @@ class Writer:
     async def _cycle(self) -> bool:
         callers = [self._commands.popleft() for _ in range(min(len(self._commands), _MOST_IN_BATCH))]
         batch = self._batch = self._take_reports(bool(callers)) + callers
+        self._cycle_began_at = time.monotonic()
         if callers:
             self._answered_at = math.inf
         try:
@@ -186,7 +202,9 @@ class Writer:
         self._log_faults()
         try:
             if plan.changes:
-                await self._commit(plan)
+                meters.PLANS.observe(time.monotonic() - self._cycle_began_at)
+                with meters.COMMITS.time():
+                    await self._commit(plan)
         except (NotCommitted, OutcomeUnknown) as error:
             await self._recover(error)
             for command in batch:
@@ -230,6 +248,8 @@ class Writer:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._store.commit, term, writes)
 
     async def _recover(self, error: Unavailable) -> None:
+        meters.FAILED_COMMITS.inc()
+        self._failed_at = time.monotonic()
         if error.message != self._last_failure:
             self._last_failure = error.message
             log.error("a commit failed", cause=str(error))

@@ -53,7 +53,7 @@ async def task_usage(call: Call) -> list[TaskUse]:
 
 @routes.add("GET", "/costs", role="viewer")
 async def list_costs(call: Call) -> list[PoolCost]:
-    """List the pools that have a provider, with their machines and what those have cost."""
+    """List the pools that have a provider, with their machines and costs."""
     return await call.read(costs.pool_costs)
 
 
