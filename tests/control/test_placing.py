@@ -90,6 +90,19 @@ def test_affinity_follows_and_anti_affinity_avoids():
     cluster.until(lambda: cluster.spread("cache") == {"d": 1}, limit_s=20)
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    ["node.ip == 10.0.1.0/24", "node.hostname == big", "node.role == manager", "engine.labels.disk == ssd"],
+)
+def test_constraints_see_what_the_agent_reports(constraint):
+    cluster = Cluster(2)
+    node = cluster.state.nodes["b"]
+    facts = replace(node.facts, address="10.0.1.7", hostname="big", engine_labels={"disk": "ssd"})
+    cluster.write(lambda state: state.put(replace(node, facts=facts, role="manager")))
+    cluster.submit(service("web", 2, constraints=(constraint,)))
+    assert [task.node for task in cluster.tasks("web")] == ["b", "b"]
+
+
 def test_a_changed_constraint_moves_only_the_tasks_that_break_it():
     cluster = Cluster(3)
     cluster.up(service("web", 3))

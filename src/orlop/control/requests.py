@@ -24,6 +24,7 @@ def describe_node(node: Node, pool: Pool | None, off_network: str = "") -> place
         off_network=off_network,
         attributes={
             "node.role": node.role,
+            "node.ip": facts.address,
             "node.hostname": facts.hostname or node.id,
             **{f"engine.labels.{key}": value for key, value in facts.engine_labels.items()},
         },
