@@ -1,6 +1,9 @@
+import base64
+import json
 import os
 import signal
 import threading
+from contextlib import closing
 
 import pytest
 from kazoo.exceptions import NoAuthError
@@ -8,9 +11,11 @@ from kazoo.exceptions import NoAuthError
 from orlop.model.errors import Invalid, NoQuorum
 from orlop.model.servers import Member
 from orlop.store import base
+from orlop.store.backup import Backup
 from orlop.store.base import Damaged, Deposed, Term
 from orlop.store.zookeeper import journal, replica
 from orlop.store.zookeeper import store as store_module
+from tests.conftest import ROOT
 from tests.support import until
 
 pytestmark = pytest.mark.zookeeper
@@ -183,3 +188,13 @@ def test_tls_carries_commits_and_trusts_only_the_right_certificate(
     monkeypatch.setattr(store_module, "_CONNECT_S", 2)
     with pytest.raises(NoQuorum, match=r"self.signed certificate"):
         open_zookeeper(url(ca=ensemble.client_pem))
+
+
+@pytest.mark.parametrize("number", range(1, base.FORMAT + 1))
+def test_the_layout_of_each_format_still_reads(open_zookeeper, outsider, zk_path, number):
+    fixture = ROOT / "tests/formats" / str(number)
+    for path, data in json.loads((fixture / "zookeeper.json").read_text()).items():
+        outsider.create(zk_path + path, base64.b64decode(data), makepath=True)
+    store = open_zookeeper()
+    with closing(Backup(fixture / "backup.tar")) as same:
+        assert (store.format, sorted(store.dump())) == (number, sorted(same.records))

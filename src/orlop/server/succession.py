@@ -37,6 +37,7 @@ class Succession:
         self._stirred = asyncio.Event()
         self._interval_s = self._session.timeout_s / _CONFIRMATIONS_A_SESSION
         self._relay = Relay(site.peers, site.door.inner_address, self._session.timeout_s + 3, self._trouble)
+        self._is_leaving = False
         self._last_said: tuple[object, ...] = ()
 
     async def run(self) -> None:
@@ -47,14 +48,21 @@ class Succession:
                 loop.call_soon_threadsafe(self._stirred.set)
 
         self._session.on_change = stir
-        async with self._site.door.serving(build_standby(self._site, self._relay)):
+        door = self._site.door
+        async with door.serving(build_standby(self._site, self._relay)), asyncio.TaskGroup() as group:
+            group.create_task(self._take_turns())
             try:
-                while True:
-                    await self._take_turn()
+                await asyncio.Future()
             finally:
-                # At once, so that callers turn to another server, and it takes over.
-                self._site.door.close()
-                await asyncio.to_thread(self._store.close)
+                # Before anything is wound up, so that another server takes over meanwhile.
+                self._is_leaving = True
+                door.close()
+                self._store.close()
+
+    async def _take_turns(self) -> None:
+        # Cancelling is not enough: a task group that fails at that moment raises its failure instead.
+        while not self._is_leaving:
+            await self._take_turn()
 
     async def _take_turn(self) -> None:
         self._stirred.clear()

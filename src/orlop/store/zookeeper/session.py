@@ -115,6 +115,8 @@ class Session:
     def close(self) -> None:
         """Ends the session, so that the next server need not wait for it to time out."""
         client = self._client
+        if self._note not in client.state_listeners:
+            return
         client.remove_listener(self._note)
 
         def end() -> None:

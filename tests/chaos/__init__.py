@@ -1,0 +1,1 @@
+"""Real faults against a real cluster of several servers. `scripts/chaos` runs it."""
