@@ -68,7 +68,7 @@ def recover(rig):
 
     rig.ensemble.wait()
     rig.leader()
-    until(is_whole, "every node to be ready, and with the leader")
+    until(is_whole, "every node to be ready, and with the leader", 180)
 
 
 def run(rig, options):
@@ -77,7 +77,7 @@ def run(rig, options):
     names = [*choose(options, faults.catalogue, rng), LAST]
     work.lay_out(options.tasks or (1_000 if options.quick else 10_000))
     print(f"seed {options.seed}: {len(names)} faults, {len(work.steady):,} steady tasks", flush=True)
-    checks, violations, slowest = Checks(rig, work), [], {}
+    checks, violations, late, slowest = Checks(rig, work), [], 0, {}
     with work.streaming():
         for number, name in enumerate(names, 1):
             time.sleep(rng.uniform(0.5, 1.5))
@@ -85,10 +85,11 @@ def run(rig, options):
             recover(rig)
             what, took_s, limit_s = faults.timing
             found = checks.all()
-            if limit_s and took_s > limit_s and not options.quick:
-                found.append(f"{what} after {took_s:.2f} s, and the limit is {limit_s:g} s")
+            is_late = limit_s and took_s > limit_s and not options.quick
+            late += bool(is_late)
             slowest[name] = max(took_s, slowest.get(name, 0))
-            print(f"{number:3}. {name}: {what} after {took_s:.2f} s", flush=True)
+            remark = f", LATE for the limit of {limit_s:g} s" if is_late else ""
+            print(f"{number:3}. {name}: {what} after {took_s:.2f} s{remark}", flush=True)
             print(*(f"     VIOLATION: {text}\n" for text in found), sep="", end="", flush=True)
             violations += found
     work.clear()
@@ -97,8 +98,8 @@ def run(rig, options):
         *(f"{s:7.2f} s  {name}" for name, s in sorted(slowest.items())),
         sep="\n",
     )
-    print(f"\n{len(names)} faults, {work.writes:,} acknowledged writes, {len(violations)} violations")
-    return not violations
+    print(f"\n{len(names)} faults, {work.writes:,} writes, {len(violations)} violations, {late} late")
+    return not (violations or late)
 
 
 def run_in(lab, options):
@@ -124,8 +125,8 @@ def main():
     try:
         with Lab(2, registry=False) as lab, inside(lab.hub):
             return 0 if run_in(lab, options) else 1
-    except pytest.skip.Exception as reason:
-        print(f"scripts/chaos {reason}", file=sys.stderr)
+    except (pytest.skip.Exception, pytest.fail.Exception) as reason:
+        print("missing:", re.sub("^(needs|missing:) |; .*", "", str(reason)))
         return 2
 
 

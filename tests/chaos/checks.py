@@ -84,7 +84,7 @@ class Checks:
 
 def stale_orders(obeyed, epoch_starts):
     """An order is a deposed leader's if it comes after a later leader's, or tells of a commit that the next
-    leader did not find. `obeyed` has each node's orders in turn, as (node, epoch, sequence number or None)."""
+    leader did not find. `obeyed` has each node's orders in turn: (node, epoch, sequence number or None)."""
     newest = {}
     for node, epoch, sequence in obeyed:
         if epoch < newest.get(node, 0):

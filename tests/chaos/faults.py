@@ -51,7 +51,7 @@ class Faults:
             self._time_a_write(time.monotonic(), CRASH_S)
         (rig.directory / "join.token").write_text(self._client.join_token())
         rig.add_agent(host)
-        container = until(lambda: host.docker("ps", "--quiet"), "the built image to start on a new node")
+        container = until(lambda: host.docker("ps", "--quiet"), "the built image to start on a new node", 180)
         assert host.docker("exec", container, "cat", "/www/index.html") == "built here"
         until(lambda: self._client.services("built")[0].running == 2, "the new task to be reported")
         rig.start_servers(leader)

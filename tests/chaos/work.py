@@ -19,7 +19,7 @@ def deployment(app, *services):
 
 
 def idle(name, **task):
-    return ServiceSpec(name, TaskSpec(image="idle", **task), replicas=0)
+    return ServiceSpec(name, TaskSpec(driver="process", command=("true",), **task), replicas=0)
 
 
 def noting(name, replicas, log, note=""):

@@ -1,4 +1,4 @@
-"""Writes the fixture of today's format: `python -m tests.formats`. That of a released format is never redone."""
+"""`python -m tests.formats` writes the fixture of today's format. A released format's is never redone."""
 
 import asyncio
 import base64

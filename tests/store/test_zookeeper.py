@@ -99,12 +99,11 @@ def test_a_commit_that_is_deposed_between_its_parts_leaves_nothing(
 
 def test_a_silent_ensemble_ends_the_term_and_is_named(open_zookeeper, ensemble):
     store = open_zookeeper(timeout_s=2)
-    until(lambda: leads(store))
-    sequence = store._replica.sequence
+    epoch, _ = until(lambda: leads(store))
     ensemble.members[0].process.send_signal(signal.SIGSTOP)
     try:
         with pytest.raises(Deposed):
-            store.commit(Term(store._epoch, sequence + 1), [("task", "a", b"1")])
+            store.commit(Term(epoch, 1), [("task", "a", b"1")])
         assert not store.is_leading
         until(lambda: not store.session.is_connected)
         with pytest.raises(NoQuorum, match=f"ZooKeeper at zk://{ensemble.hosts}.* has no quorum"):
@@ -128,7 +127,7 @@ def test_a_standby_stops_at_a_format_that_it_cannot_read(open_zookeeper):
     for attempt in (standby.follow, standby.lead):
         with pytest.raises(Invalid, match="Upgrade Orlop"):
             attempt()
-    leader.confirm()
+    leader.commit(Term(1, 2), [])
 
 
 @pytest.mark.parametrize("harm", ["delete", "flip", "swap", "head"])

@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 import aiohttp
@@ -19,7 +19,7 @@ from orlop.pki.trust import SERVER_NAME, Target, find_target, find_targets, trus
 T = TypeVar("T")
 
 _CONNECT_S = 4.0
-_MOST_REDIRECTS = 3
+_MOST_REDIRECTS = 8
 _CHUNK_BYTES = 2**18
 
 Socket = aiohttp.ClientWebSocketResponse
@@ -86,15 +86,17 @@ class Uplink:
                     yield chunk
 
     async def _find_leader(self, target: Target) -> tuple[Target, Socket]:
-        out_of_reach = "none"
+        leader, out_of_reach = "", "none"
         for _ in range(_MOST_REDIRECTS):
+            asked = find_target(self.ticket, leader) if leader else target
             try:
-                return target, await self._open(target, "stream", {WANTS_LEADER: out_of_reach})
+                return asked, await self._open(asked, "stream", {WANTS_LEADER: out_of_reach})
             except _Misdirected as named:
-                out_of_reach = named.leader
-            leader = find_target(self.ticket, out_of_reach)
-            with suppress(Unavailable):
-                return leader, await self._open(leader, "stream", {WANTS_LEADER: "none"})
+                leader, out_of_reach = named.leader, "none"
+            except Unavailable:
+                if not leader:
+                    raise
+                leader, out_of_reach = "", leader
         raise Unavailable("the lead keeps changing hands")
 
     async def _open(self, target: Target, path: str, headers: dict[str, str] | None = None) -> Socket:

@@ -1,6 +1,7 @@
 """Keeps blobs on every server, and on a majority before a deploy that needs them is acknowledged."""
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncIterable, Callable, Collection, Coroutine, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -9,6 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 import structlog
+from aiohttp import web
 
 from orlop.control.pruning import needed_blobs
 from orlop.model.errors import Invalid, OrlopError, Unavailable
@@ -164,6 +166,17 @@ async def receive(blobs: Blobs, digest: str, chunks: AsyncIterable[bytes]) -> No
         raise disk_error(blobs.path(digest), error) from error
 
 
+async def send(blobs: Blobs, digest: str, request: web.Request) -> web.StreamResponse:
+    """Not a `FileResponse`, which asyncio cannot wind up when a TLS connection breaks under it."""
+    with blobs.path(digest).open("rb") as file:
+        response = web.StreamResponse()
+        response.content_length = os.fstat(file.fileno()).st_size
+        await response.prepare(request)
+        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+            await response.write(chunk)
+    return response
+
+
 async def _check(address: str, response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         raise Unavailable(f"{address}: {msgspec.json.decode(await response.read(), type=Problem).message}")
@@ -174,4 +187,4 @@ def _calling(address: str) -> Iterator[None]:
     try:
         yield
     except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
-        raise Unavailable(f"{address} does not answer ({str(error) or 'timed out'})") from error
+        raise Unavailable(f"{address} does not answer") from error

@@ -38,7 +38,7 @@ def build_standby(site: Site, relay: Relay) -> web.Application:
     async def get(request: web.Request) -> web.StreamResponse:
         if not blobs.touch(digest := request.match_info["digest"]):
             raise NotFound(f"this server lacks the blob {digest}")
-        return web.FileResponse(blobs.path(digest))
+        return await copies.send(blobs, digest, request)
 
     @web.middleware
     async def divide(request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import structlog
 
 from orlop.model.errors import Invalid, NoLeader, NoQuorum
+from orlop.model.servers import Member
 from orlop.server.relay import Relay
 from orlop.server.site import Site
 from orlop.server.standby import build_standby
@@ -22,7 +23,8 @@ T = TypeVar("T")
 # ZooKeeper drops every client while it elects a leader of its own. Requests wait that out before they fail.
 _ELECTION_S = 2.0
 _FOLLOW_S = 0.02  # A standby reads a busy leader's commits in batches.
-_CONFIRMATIONS_A_SESSION = 6
+_LOOK_S = 1.0
+_LEASE_LOOK_S = 0.25
 
 log = structlog.get_logger()
 
@@ -35,7 +37,6 @@ class Succession:
         self._store = store
         self._session = store.session
         self._stirred = asyncio.Event()
-        self._interval_s = self._session.timeout_s / _CONFIRMATIONS_A_SESSION
         self._relay = Relay(site.peers, site.door.inner_address, self._session.timeout_s + 3, self._trouble)
         self._is_leaving = False
         self._last_said: tuple[object, ...] = ()
@@ -77,19 +78,25 @@ class Succession:
         except NoLeader as error:
             self._say(log.warning, "stepped down", cause=error.message)
             self._stirred.set()
-        await self._pause(self._interval_s)
+        await self._pause()
         await asyncio.sleep(_FOLLOW_S)
 
     async def _look(self) -> bool:
         peers = self._site.peers
+        if not peers.running:
+            self._check_company(await self._call(self._store.running))
         running, is_first = await self._call(self._store.look, peers.own)
-        if not is_first and running and running[0].address and running[0].tls != peers.own.tls:
-            raise Invalid(
-                f"of this server and the leader at {running[0].address}, only one uses TLS",
-                "Give --tls to each server that listens on loopback.",
-            )
         peers.note(running)
         return is_first
+
+    def _check_company(self, running: list[Member]) -> None:
+        """Before standing, which would make this server one of the cluster's."""
+        for member in running:
+            if member.address and member.tls != self._site.peers.own.tls:
+                raise Invalid(
+                    f"of this server and that at {member.address}, only one uses TLS",
+                    "Give --tls to each server that listens on loopback.",
+                )
 
     async def _lead(self) -> None:
         """It ends only by raising."""
@@ -99,7 +106,7 @@ class Succession:
                 self._site.peers.announce()
                 self._say(log.info, "leading", epoch=server.writer.control.epoch)
                 self._ready()
-                group.create_task(self._keep_confirming())
+                group.create_task(self._keep_looking())
                 try:
                     await self._watch_the_lease()
                 finally:
@@ -110,17 +117,17 @@ class Succession:
                 raise
             raise _first(expected) from None
 
-    async def _keep_confirming(self) -> None:
-        while True:
-            await self._pause(self._interval_s)
+    async def _keep_looking(self) -> None:
+        while self._store.is_leading:
             self._stirred.clear()
-            await self._call(self._store.confirm)
             await self._look()
+            await self._pause()
+        raise Deposed("the connection to ZooKeeper was lost, or another server has taken over")
 
     async def _watch_the_lease(self) -> None:
         """Apart from the above, whose calls hang when ZooKeeper does."""
         while self._store.is_leading:
-            await asyncio.sleep(self._interval_s / 4)
+            await asyncio.sleep(_LEASE_LOOK_S)
         raise Deposed("ZooKeeper has not confirmed in time that this server leads")
 
     def _trouble(self) -> NoQuorum | None:
@@ -128,9 +135,9 @@ class Succession:
         is_lasting = not session.is_connected and time.monotonic() - session.broken_at > _ELECTION_S
         return session.no_quorum() if is_lasting else None
 
-    async def _pause(self, longest_s: float) -> None:
+    async def _pause(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(longest_s):
+            async with asyncio.timeout(_LOOK_S):
                 await self._stirred.wait()
 
     async def _call(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -9,7 +9,7 @@ from orlop.control import nodes
 from orlop.control.state import State
 from orlop.model.errors import Forbidden, NotFound
 from orlop.model.views import JoinRequest
-from orlop.server import peers
+from orlop.server import copies, peers
 from orlop.server.routing import Call, Routes, Streams
 
 routes = Routes()
@@ -48,7 +48,7 @@ async def channel(call: Call) -> Annotated[web.WebSocketResponse, Streams("webso
 
 
 @routes.add("GET", "/agent/blobs/{digest}", role="node")
-async def blob(call: Call) -> Annotated[web.FileResponse, Streams("application/octet-stream")]:
+async def blob(call: Call) -> Annotated[web.StreamResponse, Streams("application/octet-stream")]:
     """Download a blob that one of the node's tasks needs."""
     node, digest = call.token.name, call.path("digest")
     link = call.server.agents.links.get(node)
@@ -58,4 +58,5 @@ async def blob(call: Call) -> Annotated[web.FileResponse, Streams("application/o
         raise Forbidden(f"no task on {node} needs that blob")
     if not await call.server.copies.find(digest):
         raise NotFound(f"the server has lost the blob {digest}", "Deploy the app again.")
-    return web.FileResponse(call.server.blobs.path(digest))
+    call.streaming = True
+    return await copies.send(call.server.blobs, digest, call.request)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
@@ -25,8 +26,20 @@ from orlop.store.zookeeper.session import Session
 _CONNECT_S = 15.0
 # Of the session's time-out. ZooKeeper lets nobody else win until all of it has passed with no word from us.
 _LEASE = 2 / 3
+_CONFIRM_EVERY = 1 / 6
 
 log = structlog.get_logger()
+
+
+@dataclass
+class _Lease:
+    """This server's hold on one epoch."""
+
+    epoch: int
+    node: str  # In the election.
+    breaks: int  # Of the session, as it began.
+    confirmed_at: float
+    ended: threading.Event = field(default_factory=threading.Event)
 
 
 class ZooKeeperStore:
@@ -35,9 +48,7 @@ class ZooKeeperStore:
         self.format = base.FORMAT
         self._election = Election(self.session)
         self._replica, self._replica_session = Replica(), 0
-        self._epoch = 0
-        self._led_since_break = -1
-        self._confirmed_at = 0.0
+        self._lease = _Lease(0, "", -1, 0)
         self._compactor: threading.Thread | None = None
         try:
             self.session.wait_to_connect(_CONNECT_S)
@@ -49,8 +60,9 @@ class ZooKeeperStore:
     @property
     def is_leading(self) -> bool:
         """False as soon as the connection breaks, and after a pause, of which nothing else tells."""
-        is_recent = time.monotonic() - self._confirmed_at < _LEASE * self.session.timeout_s
-        return is_recent and self._led_since_break == self.session.breaks
+        lease = self._lease
+        is_recent = time.monotonic() - lease.confirmed_at < _LEASE * self.session.timeout_s
+        return is_recent and self._holds(lease)
 
     @property
     def is_empty(self) -> bool:
@@ -65,6 +77,11 @@ class ZooKeeperStore:
         with suppress(NoNodeError):
             return str(session.wait(session.client.get_async(session.path("keys")))[0].decode())
         return None
+
+    def running(self) -> list[Member]:
+        self.session.revive()
+        with self._intact():
+            return self._election.look()[0]
 
     def look(self, member: Member) -> tuple[list[Member], bool]:
         """Stands for election. Gives the running servers with the winner first, and whether that is us."""
@@ -89,23 +106,21 @@ class ZooKeeperStore:
 
     def lead(self) -> Term:
         session = self.session
-        self._led_since_break, breaks = -1, session.breaks
+        self._lease.ended.set()
+        breaks = session.breaks
         self.look(self._election.member)
         self.follow()  # The bulk of it, and the check of the format, come before anything is changed.
+        lease = _Lease(0, self._election.node or session.path("nobody"), breaks, 0)
         transaction = session.client.transaction()
-        transaction.check(self._election.node or session.path("nobody"), -1)
+        transaction.check(lease.node, -1)
         transaction.set_data(session.path("epoch"), b"")
-        with self._fence_held():
-            self._epoch = session.transact(transaction)[-1].version
-        self.follow()  # The last leader could commit until a moment ago.
-        self._led_since_break = breaks
-        self.confirm()
-        return Term(self._epoch, self._replica.sequence)
-
-    def confirm(self) -> None:
-        """Shows that we still lead. Unlike a read, a transaction is answered only by a quorum."""
-        with self._fence_held():
-            self._send(self._fenced(self._epoch))
+        with self._holding(lease):
+            lease.epoch = session.transact(transaction)[-1].version
+            self.follow()  # The last leader could commit until a moment ago.
+            self._send(lease, self._fenced(lease))
+        self._lease = lease
+        threading.Thread(target=self._keep_confirming, args=(lease,), name="lease", daemon=True).start()
+        return Term(lease.epoch, self._replica.sequence)
 
     def load(self, kind: str) -> list[bytes]:
         records = self._replica.records.get(kind, {})
@@ -118,23 +133,23 @@ class ZooKeeperStore:
         self.convert(term, writes, self.format)
 
     def convert(self, term: Term, writes: Sequence[Write], to_format: int) -> None:
-        session = self.session
-        if term != (self._epoch, self._replica.sequence + 1):
+        session, lease = self.session, self._lease
+        if term != (lease.epoch, self._replica.sequence + 1):
             raise Deposed(f"another server has taken over {session.location}")
-        fenced = partial(self._fenced, term.epoch)
-        with self._fence_held():
+        fenced = partial(self._fenced, lease)
+        with self._holding(lease):
             entry, size = journal.write_entry(session, fenced, term.sequence, writes)
             transaction = fenced()
             transaction.create(session.path("log", journal.entry_name(term.sequence)), entry)
             transaction.set_data(session.path("head"), msgspec.json.encode(Head(to_format, term.sequence)))
-            self._send(transaction)
+            self._send(lease, transaction)
         self.format = to_format
         self._replica.apply(term.sequence, writes, size)
         if self._replica.needs_snapshot and not (self._compactor and self._compactor.is_alive()):
             self._start_compacting(fenced)
 
     def close(self) -> None:
-        self._led_since_break = -1
+        self._lease.ended.set()
         self.session.close()
 
     def _prepare(self) -> None:
@@ -167,29 +182,40 @@ class ZooKeeperStore:
         self.format = head.format
         return head
 
-    def _fenced(self, epoch: int) -> TransactionRequest:
-        if self._led_since_break != self.session.breaks:
-            raise Deposed("this server has stopped leading")
+    def _holds(self, lease: _Lease) -> bool:
+        return lease.breaks == self.session.breaks and not lease.ended.is_set()
+
+    def _keep_confirming(self, lease: _Lease) -> None:
+        """On a thread of its own, so that a long decision does not cost the lead. Unlike a read, a
+        transaction is answered only by a quorum."""
+        with suppress(OrlopError), self._holding(lease):
+            while not lease.ended.wait(_CONFIRM_EVERY * self.session.timeout_s):
+                self._send(lease, self._fenced(lease))
+        self.session.on_change()
+
+    def _fenced(self, lease: _Lease) -> TransactionRequest:
+        if not self._holds(lease):
+            raise Deposed("the connection to ZooKeeper was lost, or another server has taken over")
         transaction = self.session.client.transaction()
-        transaction.check(self.session.path("epoch"), epoch)
-        transaction.check(self._election.node or self.session.path("nobody"), -1)
+        transaction.check(self.session.path("epoch"), lease.epoch)
+        transaction.check(lease.node, -1)
         return transaction
 
-    def _send(self, transaction: TransactionRequest) -> None:
+    def _send(self, lease: _Lease, transaction: TransactionRequest) -> None:
         sent_at = time.monotonic()
         self.session.transact(transaction)
-        self._confirmed_at = sent_at
+        lease.confirmed_at = max(sent_at, lease.confirmed_at)
 
     @contextmanager
-    def _fence_held(self) -> Iterator[None]:
+    def _holding(self, lease: _Lease) -> Iterator[None]:
         """Any failure ends the term. Whoever leads next reads whether the write took effect."""
         try:
             yield
         except NoQuorum as error:
-            self._led_since_break = -1
+            lease.ended.set()
             raise Deposed(error.message, error.hint) from error
         except (BadVersionError, NoNodeError, NodeExistsError) as error:
-            self._led_since_break = -1
+            lease.ended.set()
             raise Deposed(f"another server has taken over {self.session.location}") from error
 
     @contextmanager
