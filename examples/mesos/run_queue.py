@@ -6,6 +6,7 @@ A command that fails is reported. One that is lost, with its offer or its agent,
 """
 
 import argparse
+import getpass
 import itertools
 import logging
 import os
@@ -128,7 +129,7 @@ def main():
     parser.add_argument("--cpus", type=float, default=1, help="for each command")
     parser.add_argument("--mem", type=float, default=128, help="for each command, in MiB")
     parser.add_argument("--name", default="queue")
-    parser.add_argument("--user", default="", help="who the commands run as; on Orlop, the agent by default")
+    parser.add_argument("--user", default=getpass.getuser(), help="who the commands run as")
     options = parser.parse_args()
     if not (0.01 <= options.cpus < 1e6 and 1 <= options.mem < 1e9):
         parser.error("a command needs at least 0.01 CPUs and 1 MiB")

@@ -1,4 +1,9 @@
+from contextlib import suppress
+from copy import deepcopy
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from orlop.control import apps, nodes
 from orlop.control.frameworks import registry
@@ -377,3 +382,59 @@ def test_one_users_framework_can_reach_neither_anothers_framework_nor_their_app(
     cluster.run()
     other.launch(task("t"))
     assert sorted(app.owner for app in cluster.state.apps.values()) == ["admin", "bob"]
+
+
+EVERYTHING = task(
+    "t",
+    agent_id={"value": "a"},
+    resources=[*scalars(cpus=1, mem=64), ports(31000, 31000)],
+    container=docker(
+        network="BRIDGE",
+        port_mappings=[{"host_port": 31000, "container_port": 80, "protocol": "tcp"}],
+        parameters=[{"key": "env", "value": "A=b"}],
+    )
+    | {"volumes": [{"host_path": "/a", "container_path": "/b"}], "hostname": "h"},
+    health_check={"http": {"port": 80, "path": "/"}, "interval_seconds": 1, "grace_period_seconds": 1},
+    kill_policy={"grace_period": {"nanoseconds": 1}},
+    max_completion_time={"nanoseconds": 10**12},
+    limits={"mem": {"value": 99}},
+    labels={"labels": [{"key": "k", "value": "v"}]},
+)
+ODD_VALUES = [
+    None,
+    True,
+    0,
+    -1,
+    1e-9,
+    1e308,
+    2**64,
+    "",
+    "inf",
+    "nan",
+    "{{.Task.ID}}",
+    "\n" * 5000,
+    [],
+    [[]],
+    {},
+]
+
+
+def places(value, path=()):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield (*path, key)
+            yield from places(value[key], (*path, key))
+
+
+@settings(deadline=None)
+@given(st.sampled_from(list(places(EVERYTHING))), st.sampled_from(ODD_VALUES))
+def test_whatever_a_field_holds_the_task_is_launched_or_refused_and_no_rule_trips(path, value):
+    info = parent = deepcopy(EVERYTHING)
+    for key in path[:-1]:
+        parent = parent[key]
+    parent[path[-1]] = value
+    cluster, framework = started()
+    with suppress(Invalid):
+        framework.launch(info)
+        cluster.run(2)
+        assert framework.statuses and not cluster.state.agenda.faults

@@ -143,7 +143,7 @@ class Driver(ABC):
             self._failure = error
             if isinstance(error, Exception):
                 log.error("the driver gave up: %s", error)
-        self._is_running = False
+        self._is_running, was_subscribed = False, self.connected
         try:
             self._finish()
         finally:
@@ -151,8 +151,8 @@ class Driver(ABC):
                 stream.close()
             if self._kept:
                 log.warning("the driver ended with %d calls unsent", len(self._kept))
-            if self._subscribed:
-                self._subscribed = None
+            self._subscribed = self._doubted = None
+            if was_subscribed:
                 self._call_back("disconnected")
 
     def _stay_subscribed(self) -> None:

@@ -168,7 +168,7 @@ class MesosSchedulerDriver(Driver):
 
     def _tear_down(self) -> None:
         try:
-            stream = self._subscribed
+            stream = self._subscribed or self._doubted
             if stream is None or self._post(stream, {"type": "TEARDOWN"}, retried_on=()):
                 raise MesosError("no master could be reached")
         except MesosError as error:

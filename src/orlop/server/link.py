@@ -57,7 +57,8 @@ class Link:
         for part in news:
             self._directory.update(part)
         for task in tasks.values():
-            if task and task.desired is Desired.RUN:
+            # A stop may come with a new revision, for its grace period.
+            if task and task.desired is not Desired.REMOVE:
                 self._bundles[task.revision] = bundle(task.revision)
         self._courier.add(self._start_sending)
 

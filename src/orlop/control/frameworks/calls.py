@@ -99,16 +99,12 @@ def _accept(master: Master, state: State, taker: Taker, call: mesos.Accept) -> l
     if fault := _fault_in(state, offers, len(call.offer_ids)):
         refusal = launching.dropped(state, framework, fault)
         return answers + [events.update(task.task_id.value, task.node, refusal) for _, task in tasks]
-    node, left = state.nodes[offers[0].node], total(offer.resources for offer in offers)
+    node = state.nodes[offers[0].node]
+    launcher = launching.Launcher(state, framework, node, total(offer.resources for offer in offers))
     for kind, task in tasks:
-        outcome = (
-            launching.launch(state, framework, task, node, left) if kind == "LAUNCH" else _no_groups(state)
-        )
-        if isinstance(outcome, Update):
-            answers.append(events.update(task.task_id.value, task.node, outcome))
-        else:
-            left -= outcome
-    master.allocator.refuse(taker, node.id, left, state.now, _refuse_s(call.filters))
+        if news := launcher.launch(task) if kind == "LAUNCH" else _no_groups(state):
+            answers.append(events.update(task.task_id.value, task.node, news))
+    master.allocator.refuse(taker, node.id, launcher.left, state.now, _refuse_s(call.filters))
     return answers
 
 

@@ -130,7 +130,9 @@ class Master:
             for session in self.sessions.values():
                 session.send(events.event("FAILURE", agent_id={"value": name}))
         self._lost_nodes.clear()
-        if not state.now < self._next_round_at <= state.now + _ROUND_S:
+        is_resting = state.now < self._next_round_at <= state.now + _ROUND_S
+        if self.allocator.next_wake <= state.now and not (is_resting or self.allocator.stale):
+            self._next_round_at = state.now + _ROUND_S
             self._offer(state)
 
     def rescind(self, offers: Iterable[Offer]) -> None:
@@ -221,7 +223,6 @@ class Master:
         for offer in self.allocator.allocate(state):
             by_framework.setdefault(offer.framework, []).append(offer)
         for key, offers in by_framework.items():
-            self._next_round_at = state.now + _ROUND_S
             self.sessions[key].send(events.offers(state, state.frameworks[key], offers))
 
 

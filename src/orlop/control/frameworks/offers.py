@@ -20,7 +20,9 @@ from orlop.model.records import Framework, Node
 # Even at refuse_seconds 0, or an idle framework and its master would pass one offer to and fro without rest.
 _SHORTEST_FILTER_S = 1.0
 
-_MOST_NODES_AT_ONCE = 500  # Deciding holds the server's event loop.
+# Deciding holds the server's event loop.
+_MOST_NODES_AT_ONCE = 500
+_MOST_PAIRS_AT_ONCE = 4_000  # Of a node and a framework.
 
 
 class Offer(NamedTuple):
@@ -157,15 +159,16 @@ class Allocator:
         return rescinded
 
     def allocate(self, state: State) -> list[Offer]:
-        """Each node's spare room goes, whole, to the willing framework with the lowest dominant share."""
+        """Each node's spare room goes, whole, to the willing framework with the lowest dominant share.
+
+        Shares are known only while no node is stale.
+        """
         self._alarms.ring(state.now)
-        if self.stale:
-            return []  # Shares are not known until every node has been measured.
         wanting = [taker for taker in self.takers.values() if taker.role is not None]
         ranks = {taker.framework.id: self._rank(taker) for taker in wanting} if self._due else {}
         allowances: dict[str, dict[str, int]] = {}
         offers = []
-        for name in _take(self._due):
+        for name in _take(self._due, 1 + _MOST_PAIRS_AT_ONCE // (1 + len(wanting))):
             self._spare.pop(name, None)
             spare = self._spare_on(name)
             for taker in sorted(wanting, key=lambda taker: ranks[taker.framework.id]):
@@ -266,8 +269,8 @@ def _admits(node: Node, taker: Taker) -> bool:
     )
 
 
-def _take(names: dict[str, None]) -> list[str]:
-    taken = list(islice(names, _MOST_NODES_AT_ONCE))
+def _take(names: dict[str, None], most: int = _MOST_NODES_AT_ONCE) -> list[str]:
+    taken = list(islice(names, min(most, _MOST_NODES_AT_ONCE)))
     for name in taken:
         del names[name]
     return taken

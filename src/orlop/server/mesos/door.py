@@ -19,6 +19,7 @@ from orlop.server.site import Site
 VERSION = "1.11.0"  # Of Mesos, whose protocol this is. Clients read it to know what they may ask.
 
 _PATH = "/api/v1/scheduler"
+_PAUSE_S = 0.5
 
 log = structlog.get_logger()
 
@@ -40,9 +41,7 @@ async def listening(site: Site, config: MesosConfig) -> AsyncIterator[None]:
         site.mesos_door = door
         site.peers.own = replace(site.peers.own, mesos=door.address)
         async with door.serving(_redirector(site.peers)):
-            log.info(
-                "listening for Mesos frameworks", address=door.address, tls=bool(door.tls), pool=config.pool
-            )
+            log.info("the Mesos endpoint is open", address=door.address, tls=bool(door.tls), pool=config.pool)
             yield
 
 
@@ -59,8 +58,9 @@ def new_app(scheduler: Callable[[web.Request], Awaitable[web.StreamResponse]]) -
 
 def _redirector(peers: Peers) -> web.Application:
     async def redirect(_: web.Request) -> web.Response:
-        leader = peers.running[0].mesos if peers.running else ""
-        if leader in ("", peers.own.mesos):
+        if not _leader_among(peers):
+            await peers.changed(_PAUSE_S)  # Also since pymesos asks again with no pause of its own.
+        if not (leader := _leader_among(peers)):
             return web.Response(status=503, text="no server that answers frameworks leads just now")
         return web.Response(status=307, headers={"Location": f"//{leader}{_PATH}"})
 
@@ -70,3 +70,9 @@ def _redirector(peers: Peers) -> web.Application:
     app = new_app(redirect)
     app.on_response_prepare.append(close_after)
     return app
+
+
+def _leader_among(peers: Peers) -> str:
+    """Another server's endpoint, if that leads."""
+    leader = peers.running[0].mesos if peers.running else ""
+    return "" if leader == peers.own.mesos else leader

@@ -147,7 +147,8 @@ class Endpoint:
                 )
             except (Invalid, Conflict, Forbidden) as error:
                 stream.send(events.error(str(error)))
-                stream.send(None)
+                # Not at once, since pymesos asks again with no pause.
+                asyncio.get_running_loop().call_later(_RETRY_S, stream.send, None)
             self._awake.set()
             return await stream.run(session.id)
         finally:
