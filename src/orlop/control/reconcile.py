@@ -2,7 +2,18 @@
 
 from collections.abc import Callable
 
-from orlop.control import hook_runs, jobs, moves, pruning, resuming, rollouts, slots, volumes
+from orlop.control import (
+    hook_runs,
+    jobs,
+    moves,
+    pruning,
+    replica_scaling,
+    resuming,
+    rollouts,
+    slots,
+    steering,
+    volumes,
+)
 from orlop.control.dependencies import unmet_dependency
 from orlop.control.frameworks import updates
 from orlop.control.roster import Roster
@@ -30,6 +41,8 @@ _STEPS: tuple[Callable[[State, Roster], None], ...] = (
     slots.replace_lost,
     rollouts.judge_failures,
     moves.finish_moves,
+    steering.review,
+    replica_scaling.adjust,
     slots.resize,
     moves.adopt_revision,
     moves.begin_moves,

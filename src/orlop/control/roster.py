@@ -1,7 +1,7 @@
 """One service's tasks, sorted into the parts that they play."""
 
 from orlop.control.state import State
-from orlop.control.tasks import SlotKey, is_never_twice, lost_among
+from orlop.control.tasks import SlotKey, is_never_twice, lost_among, stops_first
 from orlop.model.records import Service, Task
 from orlop.model.spec import UpdatePolicy
 from orlop.model.status import Desired
@@ -56,16 +56,7 @@ class Roster:
 
     @property
     def stops_first(self) -> bool:
-        if self.policy.order:
-            return self.policy.order == "stop-first"
-        task = self.spec.task
-        # Side by side, two of these would clash in a way that placement cannot see or cannot avoid.
-        return (
-            self.never_twice
-            or task.network_mode == "host"
-            or any(network.ipv4_address or network.ipv6_address for network in task.networks)
-            or (self.spec.mode.is_global and any(port.fixed for port in task.ports))
-        )
+        return stops_first(self.spec, self.policy) or (self.never_twice and not self.policy.order)
 
     def is_outdated(self, task: Task) -> bool:
         return task.revision in self.outdated_revisions

@@ -5,6 +5,7 @@ from functools import partial
 
 from orlop.control import scheduler
 from orlop.control.reconcile import reconcile
+from orlop.control.scaling import welcome
 from orlop.control.state import State
 
 _MOST_ROUNDS = 200  # What is left after these stays on the agenda, so a loop cannot hang the server.
@@ -27,6 +28,9 @@ def settling(state: State) -> Iterator[str]:
                 _contain(state, reconcile_one, service_id)
                 yield service_id
         elif agenda.untried or agenda.room_changed:
+            welcome.seat_planned_work(state)
+            if agenda.dirty:
+                continue
             queue = scheduler.Round(state)
             for service_id in queue.services:
                 _contain(state, queue.attempt, service_id)

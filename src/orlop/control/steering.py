@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from orlop import placement
 from orlop.control.planner import Move
-from orlop.control.requests import by_pool
+from orlop.control.requests import by_pool, service_ids
 from orlop.control.roster import Roster
 from orlop.control.state import State
-from orlop.control.tasks import dismiss, is_never_twice, label, may_be_running, replace_at_once
+from orlop.control.tasks import dismiss, is_never_twice, label, may_be_running, replace_at_once, stops_first
 from orlop.model.records import Availability, Intent, Pool, Service, Task
-from orlop.model.spec import ServiceSpec, UpdatePolicy
 from orlop.model.status import Desired, TaskState, TaskStatus
 from orlop.model.units import format_duration
 
 _PATIENCE_S = 30.0  # With a move whose node turns out to have no room.
+_LONGEST_MOVE_S = 1800.0
 _SPARED_S = 600.0  # After a move is called off, so that it is not tried over and over.
 _FAILED_STARTS = 3
 _AVOIDED_S = 300.0
@@ -25,7 +25,7 @@ _AVOIDED_S = 300.0
 def why_fixed(state: State, task: Task) -> str:
     """Why a task is not moved for the sake of cost or balance. Completes "the node stays, because ..."."""
     service, spec = state.services[task.service], state.spec(task)
-    if spec.mode.is_job:
+    if spec.mode.is_job or service.one_off or service.framework_task:
         return f"it runs the job {service.id}"
     if is_never_twice(state, service.id, spec):
         return f"it runs {service.id}, which must never run twice"
@@ -37,6 +37,9 @@ def why_fixed(state: State, task: Task) -> str:
         return f"{service.id} is in the middle of a change"
     if task.status.state is not TaskState.RUNNING or task.status.health in ("starting", "unhealthy"):
         return f"{service.id} is not well, or still starting"
+    for watcher in state.watchers[service.id]:
+        if service.id in service_ids(watcher.app, state.spec(watcher).placement.affinity):
+            return f"{watcher.id} must stay beside {service.id}"
     if stops_first(spec, spec.update):
         return f"it runs {service.id}, which would have to stop before it could start elsewhere"
     return ""
@@ -46,7 +49,8 @@ def may_direct(state: State, move: Move) -> bool:
     task, target = state.tasks.get(move.work), state.nodes.get(move.target)
     if task is None or target is None or task.node != move.source:
         return False
-    return target.condition == "ready" and not why_fixed(state, task)
+    is_open = target.condition == "ready" and not state.findings.avoided_until(target.id, state.now)
+    return is_open and not why_fixed(state, task)
 
 
 def direct(state: State, move: Move, cause: str) -> None:
@@ -79,14 +83,16 @@ def _successor(state: State, task: Task) -> Task | None:
     return next((t for t in state.tasks_of[task.service] if t.replaces == task.id and not t.leaving), None)
 
 
-def why_stuck(state: State, task: Task, patience_s: float) -> str:
+def why_stuck(state: State, task: Task) -> str:
     successor = _successor(state, task)
     if successor is None:
         return ""
     if successor.status.failures >= _FAILED_STARTS or successor.status.state is TaskState.FAILED:
         return f"{label(task)} keeps failing on {successor.node}"
-    if not successor.node and state.now >= successor.created_at + patience_s:
+    if not successor.node and state.now >= successor.created_at + _PATIENCE_S:
         return f"{label(task)} has found no room"
+    if state.now >= successor.created_at + _LONGEST_MOVE_S:
+        return f"{label(task)} has not become ready on {successor.node}"
     return ""
 
 
@@ -95,23 +101,29 @@ def review(state: State, roster: Roster) -> None:
     if not (state.moving_to or state.findings.avoided):
         return
     for task in (*roster.retiring.values(), *roster.slots.values()):
-        if task.move_to and state.nodes[task.node].availability is not Availability.DRAINING:
-            _review_move(state, task)
+        if task.move_to and task.finished:
+            call_off(state, task)
+        elif task.move_to and state.nodes[task.node].availability is not Availability.DRAINING:
+            _review_move(state, roster, task)
         elif task.status.failure == "start" and state.findings.avoided_until(task.node, state.now):
             _flee(state, roster, task)
 
 
-def _review_move(state: State, task: Task) -> None:
+def _review_move(state: State, roster: Roster, task: Task) -> None:
     target, successor = state.nodes.get(task.move_to), _successor(state, task)
-    why = why_stuck(state, task, _PATIENCE_S)
+    why = why_stuck(state, task)
     if not (successor and successor.node) and (target is None or target.condition != "ready"):
         why = f"{task.move_to} takes no new work"
+    if successor is None and (roster.paused or roster.is_outdated(task)):
+        why = "the service is being updated"
     if why:
         state.findings.unmovable[task.service] = state.now + _SPARED_S
         state.record("move", f"a move is called off: {why}", task.service, task.id, task.node)
         call_off(state, task)
-    elif successor and not successor.node:
-        state.agenda.wake_at(successor.created_at + _PATIENCE_S, task.service)
+    elif successor:
+        state.agenda.wake_at(
+            successor.created_at + (_LONGEST_MOVE_S if successor.node else _PATIENCE_S), task.service
+        )
 
 
 def _flee(state: State, roster: Roster, task: Task) -> None:
@@ -226,10 +238,3 @@ def _fits_a_type(pool: Pool, request: placement.Request) -> bool:
         )
         for kind in pool.scaling.types
     )
-
-
-def stops_first(spec: ServiceSpec, policy: UpdatePolicy) -> bool:
-    if policy.order:
-        return policy.order == "stop-first"
-    task = spec.task
-    return task.network_mode == "host" or any(n.ipv4_address or n.ipv6_address for n in task.networks)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from orlop.control.state import State
 from orlop.model.records import NodeState, Service, Task
-from orlop.model.spec import ServiceSpec
+from orlop.model.spec import ServiceSpec, UpdatePolicy
 from orlop.model.status import Desired, Freeze, TaskState
 from orlop.model.views import Address
 from orlop.model.volumes import writes_local_data
@@ -141,6 +141,18 @@ def shown_state(state: State, task: Task) -> str:
     if task.freeze.kind == "pause":
         return "paused" if status.paused else "pausing"
     return "unpausing" if status.paused and task.freeze.number else status.state.value
+
+
+def stops_first(spec: ServiceSpec, policy: UpdatePolicy) -> bool:
+    if policy.order:
+        return policy.order == "stop-first"
+    task = spec.task
+    # Side by side, two of these would clash in a way that placement cannot see or cannot avoid.
+    return (
+        task.network_mode == "host"
+        or any(network.ipv4_address or network.ipv6_address for network in task.networks)
+        or (spec.mode.is_global and any(port.fixed for port in task.ports))
+    )
 
 
 def label(task: Task) -> str:

@@ -259,6 +259,7 @@ class Supplier(Record, frozen=True):
     shortages: dict[str, Shortage] = {}  # By TYPE/ZONE.
     refused: dict[str, str] = {}  # By service, the revision for which it would supply nothing.
     samples: dict[str, NodeFacts] = {}  # By type.
+    sampled_at: dict[str, float] = {}
     healed_at: tuple[float, ...] = ()
     strays: list[str] = []  # Machines that it has, and that are not on record.
 

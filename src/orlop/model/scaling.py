@@ -201,6 +201,9 @@ def _check_against_types(scaling: Scaling) -> None:
             if getattr(scaling, key):
                 raise Invalid(f"{key} is set, but there are no machine types", "List them under types.")
         return
+    for name in scaling.waive:
+        if not any(name in kind.resources for kind in scaling.types):
+            raise Invalid(f"waive lists {name}, which no machine type has")
     limits = [kind.max_nodes for kind in scaling.types]
     if None not in limits and sum(filter(None, limits)) < scaling.min_nodes:
         raise Invalid(f"min_nodes is {scaling.min_nodes}, which is more than the types' max_nodes allow")

@@ -162,6 +162,8 @@ class Document:
             listed = [each for each in arguments if typing.get_origin(each) is tuple]
             return self._convert(value, listed[0] if listed and _is_list(value) else arguments[0], key, unit)
         if origin is tuple:
+            if arguments[0] is MachineSpec and _is_list(value):
+                self._check_priced(value, key)
             items = enumerate(self._expect(list(value) if _is_list(value) else value, list, key))
             return tuple(self._convert(item, arguments[0], f"{key}[{index}]", unit) for index, item in items)
         if origin is dict:
@@ -177,6 +179,12 @@ class Document:
             return _scalar(str(value), kind, unit)
         except Invalid as error:
             raise self.error(key, error.message, error.hint) from None
+
+    def _check_priced(self, kinds: list[Any], key: str) -> None:
+        """Beside real prices, the default one would decide what is bought."""
+        priced = [kind.get("price") is not None for kind in kinds if isinstance(kind, dict)]
+        if any(priced) and not all(priced):
+            raise self.error(f"{key}[{priced.index(False)}]", "this type has no price, and others have")
 
     def _record(self, entries: Mapping[str, Any], kind: type[msgspec.Struct], key: str) -> Any:
         fields = {_key_of(field.name): field for field in msgspec.structs.fields(kind)}

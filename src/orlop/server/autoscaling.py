@@ -1,6 +1,7 @@
 """The duty that runs the planner off the event loop, and makes the calls to providers that are committed."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from orlop.control.core import Plan
 from orlop.control.scaling import purchases
 from orlop.control.scaling.autoscaler import Autoscaler, think
 from orlop.control.scaling.errands import Errand, Errands, Outcome, note_outcome
+from orlop.control.scaling.survey import Survey
 from orlop.model.errors import OrlopError, Unavailable
 from orlop.model.machines import Order
 from orlop.model.records import Machine, Pool, Purchase
@@ -21,10 +23,12 @@ from orlop.pki.trust import is_loopback, split_address
 from orlop.providers import Account
 from orlop.providers.registry import open_provider
 from orlop.server.context import Context
+from orlop.server.writer import Writer
 
 _RETRY_S = 1.0
 _AFTER_A_BUG_S = 30.0
 _LONGEST_CALL_S = 3600.0  # Providers have time-outs of their own. This is for one that forgets to.
+_MOST_SLICES = 1_000
 _REST_PER_WORK = 4  # So that deciding takes at most a fifth of the server's time.
 
 log = structlog.get_logger()
@@ -49,9 +53,8 @@ async def _keep_deciding(server: Context) -> None:
     scaler = Autoscaler(writer.control.state)
 
     def committed(plan: Plan) -> None:
-        due_at = scaler.due_at
         scaler.follow(plan.changes)
-        if scaler.due_at < due_at:
+        if scaler.due_at < math.inf:
             awake.set()
 
     def reloaded() -> None:
@@ -79,6 +82,7 @@ async def _decide(server: Context, scaler: Autoscaler) -> float:
     hosts = (split_address(address)[0] for address in server.addresses.split(","))
     writer.control.state.findings.servers = frozenset(host for host in hosts if not is_loopback(host))
     await writer.write(scaler.tend)
+    await catch_up(writer, scaler.surveyor)
     question = await writer.read(scaler.survey)
     if question is None:
         return 0
@@ -87,6 +91,14 @@ async def _decide(server: Context, scaler: Autoscaler) -> float:
     took_s = time.monotonic() - began
     await writer.write(partial(scaler.act, answer=answer))
     return took_s
+
+
+async def catch_up(writer: Writer, survey: Survey) -> None:
+    """In slices, with heartbeats and requests answered in between."""
+    for _ in range(_MOST_SLICES):
+        if await writer.read(survey.catch_up):
+            return
+        await asyncio.sleep(0.001)
 
 
 async def _keep_calling(server: Context, group: asyncio.TaskGroup) -> None:

@@ -11,6 +11,7 @@ from orlop.control.planner.trial import Trial
 from orlop.model.units import plural
 from orlop.placement import Request, cheapest_fleet
 
+NOT_YET = "it is left for the next round of purchases"
 _MOST_ROUNDS = 4
 _MOST_EFFORT = 0.5  # About half a second.
 _REPLICAS_PER_EFFORT = 10_000
@@ -102,9 +103,9 @@ def for_whom(needs: Sequence[Need]) -> tuple[str, dict[str, int]]:
     return _for_whom(planned), dict(planned)
 
 
-def why_not_bought(offers: Sequence[Offer]) -> str:
+def why_not_bought(offers: Sequence[Offer], otherwise: str = "") -> str:
     """Also marks the groups that a provider has let down."""
     for offer in offers:
         offer.group.is_stuck |= bool(offer.shortage)
     limits = dict.fromkeys(text for offer in offers for count, text in [offer.allowance()] if count == 0)
-    return "; ".join(list(limits)[:4]) or "it is left for the next round of purchases"
+    return "; ".join(list(limits)[:4]) or otherwise or NOT_YET

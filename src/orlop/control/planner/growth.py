@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from orlop.control.planner import buying, demand, node_rules
@@ -40,7 +41,7 @@ def _buy_for_work(trial: Trial, needs: list[Need]) -> None:
         if not gang:
             for need in needs:
                 demand.say_what_is_coming(trial, need)
-                if need in short:
+                if short.get(need, buying.NOT_YET) != buying.NOT_YET:
                     demand.refuse(trial, need, short[need])
             return
         trial.undo(mark)
@@ -107,31 +108,37 @@ def _keep_headroom(trial: Trial, stock: Stock) -> None:
     request = node_rules.headroom(stock)
     if request and not trial.place([request], 1):
         offers = [offer for offer in trial.offers if offer.takes(request)]
-        _buy(trial, request, offers, "to keep room for the largest task (by_memory)")
+        _buy(trial, request, offers, "to keep room for the largest task (by_memory)", trial.picture.overhead)
         if not trial.place([request], 1):
             stock.groups[-1].note(f"has no room for the largest task, but {buying.why_not_bought(offers)}")
 
 
 def _keep_slots(trial: Trial, group: Group) -> None:
-    """In rounds, since the global services of each new node use some of the slots that it brings."""
+    """The minimum counts all slots, and the spare ones only those that global services leave free."""
     offers = [offer for offer in trial.offers if offer.group is group and not offer.blank.fault]
-    for _ in range(_MOST_ROUNDS):
-        short = math.ceil(group.target - group.counted - HAIR)
-        if short <= 0:
-            return
-        setting = "min_slots" if group.counted + HAIR < group.rules.min_slots else "spare_slots"
-        if not _buy(trial, Request("(slot)", group.rules.slot_size, short), offers, f"to keep {setting}"):
-            why = buying.why_not_bought(offers) if offers else "no machine type belongs to it"
-            group.note(f"is {format_number(short)} short of its {setting}, but {why}")
-            return
+    for setting, overhead in (("min_slots", ()), ("spare_slots", trial.picture.overhead)):
+        wanted = group.rules.min_slots if setting == "min_slots" else group.target
+        if (short := math.ceil(wanted - group.counted - HAIR)) > 0:
+            _buy(
+                trial, Request("(slot)", group.rules.slot_size, short), offers, f"to keep {setting}", overhead
+            )
+            if wanted - group.counted > HAIR:
+                why = buying.why_not_bought(offers, "no machine type would bring it a free slot")
+                group.note(f"is {format_number(wanted - group.counted)} short of its {setting}, but {why}")
+                return
 
 
-def _buy(trial: Trial, request: Request, offers: list[Offer], reason: str) -> bool:
-    before = len(trial.decision.buy)
-    for offer, _ in buying.choose([replace(request, pools=())], offers):
-        if chosen := buying.balance(trial, offer, offers):
-            buying.record(trial, chosen, trial.add(chosen).slots, reason)
-    return len(trial.decision.buy) > before
+def _buy(
+    trial: Trial, request: Request, offers: list[Offer], reason: str, overhead: Sequence[Request]
+) -> None:
+    for _ in range(_MOST_ROUNDS):  # As in `buying.buy_for`.
+        before = request.count
+        for offer, replicas in buying.choose([replace(request, pools=())], offers, overhead):
+            if chosen := buying.balance(trial, offer, offers):
+                buying.record(trial, chosen, trial.add(chosen).slots, reason)
+                request = replace(request, count=request.count - len(replicas))
+        if request.count in (0, before):
+            return
 
 
 def _keep_nodes(trial: Trial, stock: Stock) -> None:

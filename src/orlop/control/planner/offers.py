@@ -71,9 +71,10 @@ class Templates:
         self._stock = stock
         self._plenty = {name: float(_MOST_GPUS if name == "gpu" else _PLENTY) for name in resources}
         self._samples = dict(stock.supply.samples)
-        for member in members:
-            if member.node.pool == stock.name and member.owned and member.phase is Phase.READY:
-                self._samples[member.type] = member.node
+        own = (m for m in members if m.node.pool == stock.name and m.owned and m.phase is Phase.READY)
+        # The most complete comes last, so that one node with a broken engine does not speak for its type.
+        for member in sorted(own, key=lambda m: (len(m.node.drivers or ()), len(m.node.limits))):
+            self._samples[member.type] = member.node
 
     @property
     def sample(self) -> Node | None:

@@ -215,8 +215,11 @@ def keep_sample(state: State, pool: str, type: str, facts: NodeFacts) -> None:
         drivers=facts.drivers,
         engine_labels=facts.engine_labels,
     )
-    if found.samples.get(type) != sample:
-        state.put(replace(found, samples=found.samples | {type: sample}))
+    state.put(
+        replace(
+            found, samples=found.samples | {type: sample}, sampled_at=found.sampled_at | {type: state.now}
+        )
+    )
 
 
 def _warn_if_smaller(state: State, purchase: Purchase, node: Node) -> None:

@@ -14,14 +14,14 @@ from orlop.model.units import plural
 from orlop.model.views import MoveView, RebalanceRequest
 
 
-def question(state: State, request: RebalanceRequest) -> tuple[Picture, Scope]:
+def question(state: State, request: RebalanceRequest, survey: Survey | None = None) -> tuple[Picture, Scope]:
     pools = frozenset([find_pool(state, request.pool).id] if request.pool else state.pools)
     if request.app:
         find_services(state, request.app, [])
     labels = request.labels.items()
     if labels and not any(labels <= node.all_labels.items() for node in state.nodes.values()):
         raise NotFound("no node has those labels", "See `orlop node ls`.")
-    return Survey(state).picture(), Scope(pools, pools, pools, request.app, request.labels)
+    return (survey or Survey(state)).picture(), Scope(pools, pools, pools, request.app, request.labels)
 
 
 def answer(state: State, proposals: Sequence[Proposal], dry_run: bool) -> list[MoveView]:

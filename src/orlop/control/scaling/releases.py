@@ -16,7 +16,7 @@ from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
 from orlop.model.records import Availability, Machine, Node, NodeState
 
-_PATIENCE_S = 30.0  # With a move that finds no room after all.
+_CHECK_DRAIN_S = 10.0
 _LONGEST_DRAIN_S = 3600.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 300.0
 
@@ -104,7 +104,7 @@ def _follow_drain(state: State, machine: Machine, node: Node) -> float:
             steering.call_off(state, task)
         state.record("kept", f"the node is kept after all: {why}", node=node.id)
     elif any(map(may_be_running, state.tasks_on[node.id])):
-        return state.now + _PATIENCE_S / 3
+        return state.now + _CHECK_DRAIN_S
     else:
         if not node.facts.problem:
             keep_sample(state, machine.pool, machine.type, node.facts)
@@ -120,12 +120,11 @@ def _why_call_off(state: State, machine: Machine, node: Node) -> str:
         return "it is lost"
     if why := why_kept(state, node):
         return why
-    for task in state.tasks_on[node.id]:
-        if may_be_running(task) and not task.leaving and not task.bound_to:
-            if why := steering.why_stuck(state, task, _PATIENCE_S):
-                return why
-            if state.now > machine.since + _LONGEST_DRAIN_S:
-                return f"{label(task)} has not moved in an hour"
+    for task in filter(may_be_running, state.tasks_on[node.id]):
+        if why := steering.why_stuck(state, task):
+            return why
+        if state.now > machine.since + _LONGEST_DRAIN_S:
+            return f"{label(task)} has not left in an hour"
     return ""
 
 

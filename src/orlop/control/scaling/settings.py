@@ -17,7 +17,7 @@ def change(state: State, pool: Pool, scaling: Scaling | None) -> Pool:
     if pool.scaling and not (scaling and scaling.provider == pool.scaling.provider):
         let_go(state, pool)
     elif pool.id in state.suppliers:
-        state.put(replace(supplier(state, pool.id), shortages={}, refused={}, samples={}))
+        state.put(replace(supplier(state, pool.id), shortages={}, refused={}, samples={}, sampled_at={}))
     return replace(pool, scaling=scaling)
 
 

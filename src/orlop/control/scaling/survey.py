@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 
 from orlop import placement
 from orlop.control import scheduler, seating, steering, volumes
 from orlop.control.planner import Member, Phase, Picture, Supply, Waiting, Work
-from orlop.control.requests import by_pool, describe_node
+from orlop.control.requests import by_pool, describe_node, service_ids
 from orlop.control.scaling.purchases import supplier
 from orlop.control.scaling.releases import machine_of, why_kept
 from orlop.control.state import Change, State
@@ -21,12 +22,17 @@ from orlop.model.records import (
     Purchase,
     Revision,
     Service,
+    Supplier,
     Task,
     Volume,
 )
+from orlop.model.scaling import MachineSpec, Scaling
 from orlop.model.status import Desired
 
-_MOST_WAITING = 5_000  # Services. Those behind them have their turn as the first are placed.
+SAMPLE_TRUSTED_S = 3600.0
+# A picture is taken on the event loop. What waits behind these has its turn as the first are placed.
+_MOST_WAITING = 1_000
+_TASKS_AT_ONCE = 2_000
 
 
 class Survey:
@@ -40,6 +46,11 @@ class Survey:
         self._members: dict[str, Member] = {}
         self._work: dict[str, dict[str, Work]] = {}  # By node and task.
         self._choices: dict[str, tuple[placement.Request, ...]] = {}  # By revision.
+        self._near = {
+            key: service_ids(s.app, names)
+            for key, s in state.services.items()
+            if (names := state.spec(s).placement.affinity)
+        }
 
     def follow(self, changes: Iterable[Change]) -> None:
         for kind, key, before, after in changes:
@@ -58,10 +69,18 @@ class Survey:
                 self._choices.clear()
             elif kind is Revision:
                 self._choices.pop(key, None)
-            elif kind is Service and before and after and _standing(before) != _standing(after):
-                self._forget(self._state.tasks_of[key])
-                for revision in self._state.revisions_of[key] if before.owner != after.owner else ():
-                    self._choices.pop(revision.id, None)
+            elif kind is Service and _standing(before) != _standing(after):
+                self._service_changed(before, after)
+
+    def catch_up(self, state: State) -> bool:
+        """Describes a part of what has changed, and says whether that was all. It keeps `picture` short."""
+        left = _TASKS_AT_ONCE
+        for name, node in state.nodes.items():
+            if name not in self._members:
+                self._members[name] = self._member(node)
+                if (left := left - 5 - len(state.tasks_on[name])) < 0:
+                    return False
+        return True
 
     def picture(self, served: Iterable[str] = ()) -> Picture:
         """`served` are services for which room is being made already."""
@@ -75,7 +94,7 @@ class Survey:
             state.now,
             [_supply(state, pool) for pool in state.pools.values() if pool.scaling],
             [*members, *_without_nodes(state)],
-            [*_waiting(state, set(served)), *_excess(state, members)],
+            list(islice(chain(_waiting(state, set(served)), _excess(state, members)), _MOST_WAITING)),
             list(_overhead(state)),
         )
 
@@ -96,6 +115,19 @@ class Survey:
             and not (after and may_be_running(after))
         ):
             self._freed_at[before.node] = self._state.now
+
+    def _service_changed(self, before: Service | None, after: Service | None) -> None:
+        state, service = self._state, after or before
+        assert service
+        self._forget(state.tasks_of[service.id])
+        if before and after and before.owner != after.owner:
+            for revision in state.revisions_of[service.id]:
+                self._choices.pop(revision.id, None)
+        near = self._near.pop(service.id, ())  # It holds these where they are, or has done so.
+        if after and (names := state.spec(after).placement.affinity):
+            self._near[after.id] = service_ids(after.app, names)
+        for other in (*near, *self._near.get(service.id, ())):
+            self._forget(state.tasks_of[other])
 
     def _node_changed(self, name: str, node: Node | None) -> None:
         self._members.pop(name, None)
@@ -165,8 +197,10 @@ class Survey:
         return Work(task.id, request, task.devices, stays, bool(task.bound_to), choices, is_passing)
 
 
-def _standing(service: Service) -> tuple[object, ...]:
-    return service.revision, service.rollout.state, service.intent, service.owner
+def _standing(service: Service | None) -> tuple[object, ...] | None:
+    if service is None:
+        return None
+    return (service.revision, service.rollout.state == "failed", service.intent, service.owner)
 
 
 def _phase(state: State, node: Node, machine: Machine | None) -> Phase:
@@ -195,8 +229,18 @@ def _supply(state: State, pool: Pool) -> Supply:
         for key, revision in found.refused.items()
         if key in services and services[key].revision == revision
     }
-    samples = {type: describe_node(Node(pool.id, "", facts), None) for type, facts in found.samples.items()}
+    samples = {type: _sample(state, pool.scaling, found, type) for type in found.samples}
     return Supply(pool.id, pool.scaling, pool.overcommit, unavailable, refused, samples)
+
+
+def _sample(state: State, scaling: Scaling, found: Supplier, type: str) -> placement.Node:
+    """A driver or a GPU may have been missing by mischance, which must not keep a pool at zero for good."""
+    sample = describe_node(Node(found.id, "", found.samples[type]), None)
+    if state.now < found.sampled_at[type] + SAMPLE_TRUSTED_S:
+        return sample
+    kind = next((kind for kind in scaling.types if kind.name == type), MachineSpec("", {}))
+    seen = {name: amount for name, amount in sample.resources.items() if amount}
+    return replace(sample, resources=kind.resources | seen, drivers=kind.drivers)
 
 
 def _without_nodes(state: State) -> Iterator[Member]:
@@ -233,7 +277,7 @@ def _coming(purchase: Purchase, name: str, slots: float) -> Member:
 def _waiting(state: State, served: set[str]) -> Iterator[Waiting]:
     queue = state.agenda.queue
     refused = [key for key in queue if state.services[key].waiting and key not in served]
-    for key in scheduler.in_order(state, refused)[:_MOST_WAITING]:
+    for key in scheduler.in_order(state, refused):
         service = state.services[key]
         gang = state.spec(service).placement.gang
         tasks = [task for task in queue[key] if _wants_a_node(state, task)]
