@@ -50,7 +50,9 @@ def build_standby(site: Site, relay: Relay) -> web.Application:
         return await handler(request)
 
     app = web.Application(
-        client_max_size=MAX_REQUEST_BYTES, middlewares=[measure_requests, as_problem, divide]
+        client_max_size=MAX_REQUEST_BYTES,
+        middlewares=[measure_requests, as_problem, divide],
+        handler_args={"auto_decompress": False},  # A body is passed on as it came.
     )
     add_monitoring(app, StandingBy(site.peers, relay.obstacle))
     add_dashboard(app)

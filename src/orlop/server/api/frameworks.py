@@ -36,4 +36,4 @@ async def make_framework_token(call: Call) -> NewToken:
     if user.role == "viewer":
         raise Invalid(f"{user.id} is a viewer, and may run nothing", "Name a deployer or an admin.")
     token = Token("", "framework", user.id, tokens.expiry(body.ttl_s))
-    return NewToken(await tokens.issue(call.server, token, call.token.name), token.expires_at)
+    return await tokens.issue_once(call, token)
