@@ -11,6 +11,8 @@ from orlop.placement import Cluster, MachineType, Request, cheapest_fleet
 from orlop.placement.fleet import budget
 from tests.placement.scenes import NAMES, random_node, random_request
 
+pytestmark = pytest.mark.filterwarnings("error")
+
 SMALL = MachineType("small", {"cpu": 2}, price=1)
 LARGE = MachineType("large", {"cpu": 4}, price=3)
 

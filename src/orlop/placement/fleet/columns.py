@@ -125,7 +125,8 @@ def _bargains(program: _Program, random: Generator, budget: Budget, daring: floa
     appeal = worth ** random.uniform(1, 1.5, (len(types), 1)) * np.exp(noise)
     first = random.integers(len(items), size=len(types))
     counts = fill(problem, types, items, program.demand[items], appeal, budget, first)
-    gain = counts @ worth / (problem.price - program.duals[shapes:])[types]
+    costs = problem.price - np.minimum(program.duals[shapes:], 0)  # A limit can only make a type dearer.
+    gain = counts @ worth / costs[types]
     best = [lane for lane in np.argsort(-gain, kind="stable")[:_NEW_COLUMNS] if gain[lane] > 1 + 1e-6]
     budget.spend(200 + 30 * len(best))
     return [machine_of(problem, types[lane], items, counts[lane]) for lane in best]
