@@ -7,6 +7,8 @@ import http.client
 import io
 import json
 import platform
+import re
+import shutil
 import subprocess
 import tarfile
 from pathlib import Path
@@ -63,6 +65,14 @@ class Image:
             "layers": [upload(_LAYER, gzip.compress(layer, 1, mtime=0)) for layer in self._layers],
         }
         _request(registry, "PUT", f"/v2/{repository}/manifests/{tag}", json.dumps(manifest), _MANIFEST)
+
+
+def from_debian(*programs):
+    """Files for an image: these programs of this machine's, and their libraries."""
+    paths = [shutil.which(program, path="/usr/bin:/usr/sbin") for program in programs]
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *paths], text=True))
+    named = {f"bin/{program}": path for program, path in zip(programs, paths, strict=True)}
+    return {name: Path(path).read_bytes() for name, path in (named | {p: p for p in libraries}).items()}
 
 
 def _request(registry, method, path, body=None, kind="application/octet-stream"):

@@ -42,7 +42,7 @@ def _named(kind: Any) -> Tree:
 
 _HEADERS = _named("text")
 _DOMAIN = _fields(text="main", many="sans")
-_IP_STRATEGY = _switch(number="depth ipv6subnet", many="excludedips")
+_IP_STRATEGY = _fields(number="depth ipv6subnet", many="excludedips")
 _SOURCE = _fields(text="requestheadername", flag="requesthost", ipstrategy=_IP_STRATEGY)
 _LOGINS = _fields(text="usersfile realm headerfield", flag="removeheader", many="users")
 _CERTIFICATE_PARTS = "country province locality organization commonname serialnumber domaincomponent"
