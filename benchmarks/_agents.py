@@ -45,10 +45,18 @@ class Crowd:
     async def run(self) -> None:
         await asyncio.gather(*(self._live(f"n{number}") for number in range(self._count)))
 
+    def origin(self, name: str) -> tuple[Ticket, NodeFacts]:
+        """The token that a node joins with, and what it says of itself."""
+        return self._join, FACTS
+
+    def notice(self, name: str, socket: Socket, orders: wire.Orders, stream: AsyncExitStack) -> None:
+        """For a crowd that does more with its orders."""
+
     async def _live(self, name: str) -> None:
         uplink, ticket = copy.copy(self._shared), self._join._replace(secret=new_secret())
         async with self._connecting:
-            await uplink.join(self._join, JoinRequest(name, hash_secret(ticket.secret), FACTS))
+            join, facts = self.origin(name)
+            await uplink.join(join, JoinRequest(name, hash_secret(ticket.secret), facts))
             uplink.ticket = ticket
         while True:
             with suppress(Unavailable, OSError):
@@ -60,7 +68,7 @@ class Crowd:
         async with AsyncExitStack() as stack:
             async with self._connecting:
                 socket = await stack.enter_async_context(uplink.socket("stream"))
-            await socket.send_bytes(msgspec.msgpack.encode(wire.Hello(wire.PROTOCOL, FACTS)))
+            await socket.send_bytes(msgspec.msgpack.encode(wire.Hello(wire.PROTOCOL, self.origin(name)[1])))
             async for message in socket:
                 if not isinstance(message.data, bytes):
                     return
@@ -68,6 +76,7 @@ class Crowd:
                     if orders.whole:
                         stack.callback(asyncio.create_task(_beat(socket, orders.heartbeat_s)).cancel)
                         self._arrive(name)
+                    self.notice(name, socket, orders, stack)
                     await _obey(socket, orders)
 
     def _arrive(self, name: str) -> None:
@@ -92,13 +101,16 @@ async def _beat(socket: Socket, interval_s: float) -> None:
             await asyncio.sleep(interval_s)
 
 
-async def main(token_file: str, count: str) -> None:
-    await Crowd(parse_token(Path(token_file).read_text()), int(count)).run()
+def main(kind: type[Crowd]) -> None:
+    async def run(token_file: str, count: str) -> None:
+        await kind(parse_token(Path(token_file).read_text()), int(count)).run()
 
-
-if __name__ == "__main__":
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**20), most_files))
     asyncio.sslproto.SSLProtocol.max_size = 17 * 1024
     gc.set_threshold(200_000, 50, 100)
-    asyncio.run(main(*sys.argv[1:]))
+    asyncio.run(run(*sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main(Crowd)

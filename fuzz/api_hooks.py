@@ -15,10 +15,11 @@ from orlop.client.transport import Transport
 from orlop.model.limits import MAX_REPLICAS
 from orlop.model.node import NodeFacts
 from orlop.model.views import JoinRequest
-from orlop.pki.tokens import Ticket, hash_secret, new_secret
+from orlop.pki.tokens import Ticket, hash_secret, new_secret, parse_token
 
 ADMIN = os.environ["ORLOP_TOKEN"]
 CLIENT = Client(token=ADMIN)
+OWN_ID = hash_secret(parse_token(ADMIN).secret)[:12]
 WEB = ServiceSpec("web", TaskSpec(driver="process", command=("sleep", "600")))
 # Whatever would make the cluster run a program, buy a machine or call an address gets a harmless value.
 HARMLESS = {
@@ -40,6 +41,8 @@ def before_call(context, case, kwargs):
     for name, value in case.query.items():
         if (name, value) in (("follow", True), ("follow", "true")) or (name == "wait" and is_number(value)):
             case.query[name] = {"follow": "false", "wait": 0.01}[name]
+    if case.path_parameters.get("token") == OWN_ID:  # Schemathesis reuses ids that it has been told.
+        case.path_parameters["token"] = "0"
     # Random names find nothing, so most requests are given real ones.
     if zlib.crc32(repr((case.path_parameters, case.query, case.body)).encode()) % 4:
         aim(case)
