@@ -3,7 +3,8 @@
 from collections import Counter
 
 from orlop.control.tasks import is_lost, slot_key
-from orlop.model.records import Intent, Node, Revision, Service, Task
+from orlop.model.records import Intent, Node, Pool, Revision, Service, Task, Volume
+from orlop.model.records import Machine as MachineRecord
 from orlop.model.status import Desired, TaskState
 from tests.faults.clock import Violation
 from tests.faults.workload import APP, NEVER_TWICE
@@ -103,9 +104,11 @@ class Writes(Checker):
         if field != "spec":
             return getattr(service, field)
         # Rollbacks and restarts make revisions too, and those have a note.
-        deployed = [r for r in self.tables[Revision].values() if r.service == service.id and not r.note]
-        newest = max(deployed, key=lambda revision: revision.number, default=None)
-        return newest and newest.spec.labels["write"]
+        revisions = {r.number: r for r in self.tables[Revision].values() if r.service == service.id}
+        number = max(revisions)
+        while number in revisions and revisions[number].note:
+            number -= 1
+        return revisions[number].spec.labels["write"] if number in revisions else None
 
 
 class Budget(Checker):
@@ -212,15 +215,26 @@ class Hooks(Checker):
         super().__init__(run)
         self.registered = set()  # What the outside world has, as pairs of a run and a hook.
         self._destroyed = set()
+        self._origins = {}  # By a task that resumes a guest, the task that created it.
+
+    def run_of(self, task_id):
+        return self._origins.get(task_id, task_id)
+
+    def stored(self, state, changes):
+        for kind, key, _, after in changes:
+            if kind is Task and after and after.resumes:
+                self._origins.setdefault(key, self.run_of(after.resumes))
 
     def acted(self, call):
         step, task = call.step, call.run.task
         entry = (step.run, step.hook)
         if step.event == "destroy":
-            if task.service in NEVER_TWICE and task.id in self.run.machines[task.node].running():
+            if task.service in NEVER_TWICE and step.run in map(self.run_of, self._running()):
                 self.fail(f"{step.key} came while the task runs")
             self.registered.discard(entry)
             self._destroyed.add(entry)
+        elif step.run in self._origins:
+            self.fail(f"{step.key} was made for a guest that is only resumed")
         elif entry in self._destroyed:
             self.fail(f"{step.key} came after the destroy call")
         elif step.event == "create":
@@ -231,9 +245,39 @@ class Hooks(Checker):
             self.registered.add(entry)
 
     def started(self, machine, task):
-        self._check_created(task.id, self.run.standing_hooks)
+        self._check_created(self.run_of(task.id), self.run.standing_hooks)
+
+    def _running(self):
+        return (key for machine in self.run.machines.values() for key in machine.running())
 
     def _check_created(self, run, names):
         for name in names:
             if (run, name) not in self.registered and (run, name) not in self._destroyed:
                 self.fail(f"{run} went on without the create call of {name}")
+
+
+class Machines(Checker):
+    """The autoscaler keeps to its limit, and destroys neither data nor work that it has not moved."""
+
+    name = "machines"
+
+    def bought(self, made):
+        # One that is given up on is paid for until the provider has been got to release it.
+        known = [
+            record for record in self.tables[MachineRecord].values() if record.state in ("booting", "joined")
+        ]
+        most = self.tables[Pool][made.pool].scaling.max_nodes
+        if len({made.name, *(record.id for record in known)}) > most:
+            self.fail(
+                f"{made.name} was bought beside {[record.id for record in known]}, with a limit of {most}"
+            )
+
+    def released(self, machine):
+        node = self.tables[Node].get(machine.name)
+        for volume in self.tables[Volume].values():
+            if volume.node == machine.name and volume.pinned:
+                self.fail(f"{machine.name} was destroyed with the data {volume.name}")
+        record = self.tables[MachineRecord].get(machine.name)
+        # The healer destroys the machine of a lost node whatever it runs, and its node stays until then.
+        if machine.running() and not (node and record and record.state == "releasing"):
+            self.fail(f"{machine.name} was destroyed while it ran {machine.running()}")

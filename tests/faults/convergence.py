@@ -23,19 +23,33 @@ def disagreements(run):
         placed = {task.id: task for task in state.tasks_on[name]}
         if set(machine.running()) != {key for key, task in placed.items() if not task.finished}:
             yield f"{name} runs {machine.running()}, and should run {list(placed)}"
-        if {key: t.status for key, t in machine.tasks.items()} != {
-            key: t.status for key, t in placed.items()
-        }:
-            yield f"{name} has {list(machine.tasks.values())}, and the store {list(placed.values())}"
+        for key in machine.tasks | placed:
+            seen, stored = (tasks[key].status if key in tasks else None for tasks in (machine.tasks, placed))
+            # An agent that has lost its records may count differently what no longer matters.
+            if seen != stored and not (
+                seen and stored and placed[key].finished and machine.tasks[key].finished
+            ):
+                yield f"{name} has {key} as {seen}, and the store as {stored}"
     for task in state.tasks.values():
         is_settled = task.finished or task.status.state is TaskState.RUNNING or not task.node
-        if task.desired is Desired.REMOVE or not is_settled or task.status.health == "starting":
+        is_starting = task.status.health == "starting" and not task.status.paused
+        if task.desired is Desired.REMOVE or not is_settled or is_starting:
             yield f"{task.id} is {task.status.state}, and should {task.desired}"
     yield from _hook_debts(run, state)
+    yield from _machine_debts(run, state)
+
+
+def _machine_debts(run, state):
+    for name in sorted(run.cloud.provider.machines.keys() ^ state.machines.keys()):
+        yield f"the machine {name} is {'gone' if name in state.machines else 'paid for, and not on record'}"
+    for record in (*state.machines.values(), *state.purchases.values()):
+        if record.state not in ("joined", "answered", "abandoned"):
+            yield f"{record.id} is {record.state}"
 
 
 def _hook_debts(run, state):
-    live = {task.id for task in state.tasks.values() if task.node and not task.finished}
+    tasks = [task for task in state.tasks.values() if task.is_saved or (task.node and not task.finished)]
+    live = {run.hooks.run_of(task.id) for task in tasks}
     if leaked := sorted(entry for entry in run.hooks.registered if entry[0] not in live):
         yield f"these were never destroyed: {leaked}"
     if missing := sorted({(key, name) for key in live for name in run.standing_hooks} - run.hooks.registered):
@@ -53,8 +67,9 @@ def oversights(run):
         yield "the room that is counted as taken differs from what the records say"
     directory = Directory(fresh.state)
     for name in leader.links:
-        if run.machines[name].directory != directory.whole(name):
-            yield f"{name} has the directory {run.machines[name].directory}, not {directory.whole(name)}"
+        known, true = run.machines[name].agent.picture.entries, directory.whole(name)
+        for key in (key for key in known | true if known.get(key) != true.get(key)):
+            yield f"{name} has {key} in its directory as {known.get(key)}, not {true.get(key)}"
     fresh.begin(leader.wall_time)
     for kind, _, before, after in fresh.plan().changes:
         if kind is Task or (kind is Service and _gist(before) != _gist(after)):
@@ -108,7 +123,7 @@ def _shortfalls_of(state, service, spec, tasks):
     for task in tasks:
         if task.desired is not Desired.RUN or state.spec(task).task != spec.task:
             yield f"{task.id} of {service.id} is left over"
-        elif task.status.state is TaskState.STOPPED or (
+        elif task.status.state in (TaskState.STOPPED, TaskState.SUSPENDED) or (
             not task.finished and not _allows(state, spec, task.node)
         ):
             yield f"{task.id} of {service.id} is {task.status.state} on {task.node}"
@@ -132,6 +147,10 @@ def _seats(state, service, task, node):
     pins = {volume.node for volume in state.volumes.values() if volume.pinned and volume.name in data}
     if pins - {node} or task.bound_to not in ("", node) or not _allows(state, spec, node):
         return 0
+    if saved := state.tasks.get(task.resumes):
+        store = saved.status.saved_in if saved.finished else state.nodes[saved.node].facts.guest_store
+        if state.nodes[node].facts.guest_store != store if store else node != saved.node:
+            return 0
     # Its own predecessor would make way for it.
     others = [
         other
@@ -148,7 +167,9 @@ def _seats(state, service, task, node):
     asked, shares = spec.task.reservations, Counter()
     for other in others:
         shares.update(dict.fromkeys(other.devices, state.spec(other).task.reservations.get("gpu", 0)))
-    if "gpu" in asked and all(shares[device] + asked["gpu"] > 1 for device in range(int(resources["gpu"]))):
+    if "gpu" in asked and all(
+        shares[device] + asked["gpu"] > 1 for device in range(int(resources.get("gpu", 0)))
+    ):
         return 0
     free = resources["cpu"] - sum(state.spec(other).task.reservations.get("cpu", 0) for other in others)
     return max(0, int(free // asked["cpu"])) if "cpu" in asked else 1
@@ -158,4 +179,8 @@ def leftovers(run):
     state = run.leader.state
     for table in (state.apps, state.services, state.revisions, state.tasks, state.hook_runs):
         yield from (f"{record} is left" for record in table.values())
+    scaling = state.pools["default"].scaling
+    holding = {volume.node for volume in state.volumes.values()}
+    if scaling and len(state.nodes) > scaling.min_nodes:
+        yield from (f"{name} is kept for nothing" for name in state.machines if name not in holding)
     yield from (f"the lease of {holder} is left" for holder in state.leases if holder not in state.nodes)

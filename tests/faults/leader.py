@@ -15,6 +15,7 @@ from orlop.model.wire import Bundle, Hello, Orders, Report
 from orlop.simulation.hooks import FakeHooks
 from orlop.simulation.world import AUTHOR, EPOCH
 from tests.faults.clock import Alarm, Violation
+from tests.faults.cloud import Scaler
 from tests.faults.streams import CLOSED
 
 _RETRY_S = 1.0
@@ -41,9 +42,17 @@ class Leader:
     def wall_time(self):
         return EPOCH + self._clock.now + self._run.skew_s
 
-    def write(self, command, answer=lambda outcome: None):
+    @property
+    def is_current(self):
+        """A server knows that it may have been deposed before another takes over, and then starts nothing."""
+        return self.epoch == self._run.store.epoch
+
+    def write(self, command, answer=lambda outcome: None, author=""):
         """`answer` gets `acknowledged`, `refused` or `unknown`."""
-        self._commands.append((command, answer))
+        if self.is_over:
+            answer("unknown")
+            return
+        self._commands.append((partial(self._outcome, command, author), answer))
         self._wake()
 
     @property
@@ -53,7 +62,7 @@ class Leader:
     def read(self, query):
         if not self._is_ahead:
             self.state.now = self.wall_time
-            self._outcome(query)
+            self._outcome(query, AUTHOR)
             self._run.settled(self)
 
     def end(self):
@@ -104,7 +113,7 @@ class Leader:
             control.run(partial(apply_report, node_name=name, report=report))
         for outcome in self._hooks.outcomes(self._clock.now):
             control.run(outcome)
-        outcomes = [self._outcome(command) for command, _ in self._batch]
+        outcomes = [command() for command, _ in self._batch]
         plan = control.plan()
         for service, fault in self.state.agenda.faults:
             raise Violation("bugs", f"control met {fault!r} in {service}") from fault
@@ -114,9 +123,9 @@ class Leader:
         else:
             self._committed(plan, outcomes)
 
-    def _outcome(self, command):
+    def _outcome(self, command, author):
         try:
-            self.control.run(command, AUTHOR)
+            self.control.run(command, author)
         except OrlopError as error:
             self._run.log(f"  {error.message}")
             return "refused"
@@ -146,12 +155,14 @@ class Leader:
         now = self._clock.now
         if not self.is_open:
             self.is_open, self._directory = True, Directory(self.state)
+            self._scaler = Scaler(self._run, self)
         if plan.changes:
             self._run.settled(self)
             self._publish(plan)
+            self._scaler.follow(plan.changes)
         self._answer(outcomes)
-        # A server knows that it may have been deposed before another takes over, and then starts nothing.
-        if self.epoch == self._run.store.epoch:
+        if self.is_current:
+            self._scaler.act()
             self._hooks.committed(self.state, plan, now)
             self._alarm.set(self._hooks.next_due)
         if self._greetings:
@@ -174,8 +185,8 @@ class Leader:
         for stream, hello in greetings:
             name = stream.machine.name
             if self.control.lacks_history(hello.fence):
-                if self.epoch == self._run.store.epoch:
-                    raise Violation("fence", f"the leader takes its store for an old copy, on {hello.fence}")
+                if self.is_current:
+                    raise Violation("orders", f"the leader takes its store for an old copy, on {hello.fence}")
                 self.write(lambda state, seen=hello.fence: self.control.doubt_history(seen))
                 stream.down.send(CLOSED)
             elif name not in self.state.nodes:

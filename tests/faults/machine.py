@@ -2,9 +2,11 @@
 
 from msgspec.structs import replace
 
+from orlop.agent.memory import Memory
 from orlop.model.errors import Conflict
+from orlop.model.validation import DRIVERS
 from orlop.model.wire import PROTOCOL, Hello, Report
-from orlop.simulation.agents import FakeAgent
+from tests.faults.agent import Agent
 from tests.faults.clock import Alarm
 from tests.faults.streams import CLOSED, Stream
 
@@ -15,12 +17,15 @@ class Machine:
     def __init__(self, run, name, facts):
         self._run, self._clock = run, run.clock
         self.name = name
-        self.agent = FakeAgent(name, facts, run.workload.behaviour)
+        self.agent = Agent(
+            name, facts, run.workload.behaviour, run.guest_store if facts.guest_store else None
+        )
         self.stream = None
         self.is_up = True  # The agent.
         self.is_destroyed = False
         self.mute_until = self.deaf_until = self._echoed_at = 0.0
-        self.directory = {}
+        self._stale_disk = None  # What it last managed to save, while it cannot.
+        self._beats = 0
         self._orders, self._reports = [], []  # To be repeated.
         self._alarm = Alarm(self._clock, self.step)
         self._clock.after(run.random.uniform(0, 0.5), self._beat)
@@ -34,8 +39,34 @@ class Machine:
 
     def crash(self):
         """Only the agent: its tasks run on."""
+        if self.is_up and self._run.random.random() < 0.5:
+            self.agent.finish_starts(self._clock.now)
+            self._run.stepped(self)
         self.is_up = False
         self._hang_up()
+
+    def lose_disk(self):
+        self.crash()
+        self._go_back_to(Memory(), {})
+
+    def fill_disk(self):
+        self._stale_disk = self._stale_disk or self.agent.saved()
+        self.change_facts(problem="short of disk")
+
+    def free_disk(self):
+        if self.is_up:
+            self._stale_disk = None
+        self.change_facts(problem="")
+
+    def _go_back_to(self, memory, bundles):
+        self.agent.go_back_to(memory, bundles)
+        self._stale_disk, self._orders, self._reports = None, [], []
+        self._run.orders.latest.pop(self.name, None)
+
+    def set_engine(self, is_there):
+        """Its tasks run on meanwhile, and the agent can do nothing to them."""
+        self.change_facts(drivers=DRIVERS if is_there else ())
+        self.step()
 
     def power_off(self):
         self.is_up, self.stream = False, None
@@ -47,7 +78,10 @@ class Machine:
 
     def start(self):
         if not (self.is_up or self.is_destroyed):
+            if self._stale_disk:
+                self._go_back_to(*self._stale_disk)
             self.is_up = True
+            self.change_facts(drivers=DRIVERS)
             self.agent.restart(self._clock.now)
             self.step()
             self._connect()
@@ -55,9 +89,12 @@ class Machine:
     def step(self):
         if not self.is_up:
             return
-        report = self.agent.step(self._clock.now)
-        self._alarm.set(self.agent.next_due)
-        self._run.stepped(self)
+        if self.agent.facts.drivers:
+            report = self.agent.step(self._clock.now)
+            self._alarm.set(self.agent.next_due)
+            self._run.stepped(self)
+        else:
+            report = self.agent.supervisor.take_report()
         if report:
             self._reports.append(Report(report.statuses, report.removed))
             self._send(report)
@@ -73,11 +110,8 @@ class Machine:
             return
         self._echoed_at = self._clock.now
         self._orders.append(message)
-        if self._obey(message):
-            news = message.directory if message.whole else self.directory | message.directory
-            self.directory = {key: entry for key, entry in news.items() if entry}
-            if self._run.strikes("repeated order"):
-                self._obey(self._run.random.choice(self._orders[-10:]))
+        if self._obey(message) and self._run.strikes("repeated order"):
+            self._obey(self._run.random.choice(self._orders[-10:]))
 
     def _obey(self, orders):
         try:
@@ -86,7 +120,11 @@ class Machine:
             self._run.note("stale order refused")
             self._hang_up()
             return False
-        self._run.obeyed(self, orders)
+        self._run.orders.obeyed(self, orders)
+        self.agent.picture.absorb(orders)
+        network, site = self.agent.facts.network, self.agent.picture.site
+        if network and site and site.subnet != network.subnet:
+            self.change_facts(network=replace(network, subnet=site.subnet, settings=site.settings))
         self.step()
         return True
 
@@ -121,6 +159,9 @@ class Machine:
             return
         if stream.up.is_clear and not stream.leader.is_over and stream.leader.links.get(self.name) is stream:
             stream.leader.heard(self.name)
+            self._beats += 1
+            if self._beats % 3 == 0 and (usage := self._run.workload.usage(self.tasks.values())):
+                self._send(Report(usage=usage))
             if stream.down.is_clear:
                 self._echoed_at = self._clock.now
         if self._clock.now - self._echoed_at > _ECHO_TIMEOUT_S:

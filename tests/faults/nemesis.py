@@ -12,6 +12,11 @@ CHANCES = {
     "repeated order": 0.2,
     "broken stream": 0.08,
     "failed start": 0.2,
+    "failed freeze": 0.2,
+    "provider: error": 0.3,
+    "provider: lost-answer": 0.4,
+    "provider: sold-out": 0.2,
+    "provider: never-joins": 0.2,
     "hook fails": 0.3,
     "hook times out": 0.15,
 }
@@ -21,6 +26,8 @@ ACTS = (
     "partition_one_way",
     "partition_all",
     "crash_agent",
+    "lose_agent_disk",
+    "lose_engine",
     "reboot",
     "destroy_machine",
     "kill_task",
@@ -89,8 +96,19 @@ class Nemesis:
 
     def fill_node_disk(self):
         machine = self._machine()
-        machine.change_facts(problem="short of disk")
-        self._clock.after(self._span(), lambda: machine.change_facts(problem=""))
+        machine.fill_disk()
+        self._clock.after(self._span(), machine.free_disk)
+
+    def lose_agent_disk(self):
+        """Its identity survives, as when only its record of tasks is damaged."""
+        machine = self._machine()
+        machine.lose_disk()
+        self._clock.after(self._span() / 4, machine.start)
+
+    def lose_engine(self):
+        machine = self._machine()
+        machine.set_engine(False)
+        self._clock.after(self._span(), machine.set_engine, True)
 
     def crash_leader(self):
         if leader := self._run.some_leader():
@@ -129,5 +147,7 @@ class Nemesis:
         run.store.full_until = run.outside.down_until = 0
         for machine in run.machines.values():
             machine.mute_until = machine.deaf_until = 0
-            machine.change_facts(problem="")
+            machine.agent.mend()
+            machine.free_disk()
+            machine.set_engine(True)
             machine.start()

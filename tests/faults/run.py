@@ -8,11 +8,14 @@ from random import Random
 
 import msgspec
 
-from orlop.control import hooks
+from orlop.control import freezing, hooks
 from orlop.control.settings import Settings
-from orlop.model.records import Event, Node, Service, Task
+from orlop.model.records import Event, Intent, Node, Service, Task
+from orlop.model.status import Desired
+from orlop.simulation.driver import Store as GuestStore
 from tests.faults import checkers, convergence
 from tests.faults.clock import Clock, Violation
+from tests.faults.cloud import Cloud
 from tests.faults.leader import Leader
 from tests.faults.nemesis import Nemesis
 from tests.faults.outside import Outside, hook
@@ -35,7 +38,9 @@ class Run:
         self.seen = Counter()  # Faults that struck, and rare paths that were taken.
         self._digest = sha256()
         self.machines, self.leaders, self._running = {}, [], {}
+        self.guest_store = GuestStore("shared")
         self.standing_hooks = self.random.choice([(), (), ("first",), ("first", "second")])
+        self.has_provider, self.cloud = self.random.random() < 0.3, Cloud(self)
         self.store, self.outside, self.workload = Store(self), Outside(self), Workload(self)
         self.nemesis, self.operator = Nemesis(self), Operator(self)
         self.writes, self.orders, self.hooks = (
@@ -43,6 +48,7 @@ class Run:
             checkers.Orders(self),
             checkers.Hooks(self),
         )
+        self.fleet = checkers.Machines(self)
         others = (checkers.Capacity, checkers.Budget, checkers.NeverTwice)
         self._checkers = [self.writes, self.hooks, *(checker(self) for checker in others)]
 
@@ -58,7 +64,8 @@ class Run:
         self.clock.advance(1)
         for index, name in enumerate(self.standing_hooks):
             self.operator.write("set a hook", partial(hooks.set_hook, hook=hook(name, after_start=not index)))
-        for _ in range(self.random.randint(3, 5)):
+        self.operator.set_up_pool()
+        for _ in range(self.random.randint(1, 2) if self.has_provider else self.random.randint(3, 5)):
             self.operator.add_node()
         self.operator.deploy(list(self.workload.specs), "v1")
         self.clock.advance(self.random.choice([1, 12]))
@@ -85,7 +92,7 @@ class Run:
             s.name for s in tables[Service].values() if s.rollout.state == "failed" or s.rollout.failed_tasks
         ]:
             self.operator.deploy(failed, "mended")
-        self._await(convergence.disagreements, convergence.shortfalls, convergence.oversights)
+        self._await(self._frozen, convergence.disagreements, convergence.shortfalls, convergence.oversights)
         if self.random.random() < 0.3:
             self.log("the operator removes everything")
             for service in list(tables[Service].values()):
@@ -96,6 +103,20 @@ class Run:
         self.operator.give_up_nodes()
         gone = [name for name, machine in self.machines.items() if machine.is_destroyed]
         return (f"the destroyed {name} cannot be removed" for name in gone if name in self.store.tables[Node])
+
+    def _frozen(self, run):
+        for task in list(self.store.tables[Task].values()):
+            name = task.service.partition("/")[2]
+            if (
+                task.desired is Desired.RUN
+                and self.store.tables[Service][task.service].intent is Intent.RUNNING
+            ):
+                if task.is_saved:
+                    self.operator.thaw_or_freeze(freezing.resume, name)
+                    yield f"{task.id} cannot be resumed"
+                elif task.status.paused:
+                    self.operator.thaw_or_freeze(freezing.unpause, name)
+                    yield f"{task.id} cannot be unpaused"
 
     def _await(self, *checks):
         end, problems = self.clock.now + _PATIENCE_S, Counter(["there is no leader at rest"])
@@ -172,8 +193,14 @@ class Run:
         if leader.epoch == self.store.epoch:
             self.writes.settled(leader.state)
 
-    def obeyed(self, machine, orders):
-        self.orders.obeyed(machine, orders)
+    def bought(self, made):
+        self.fleet.bought(made)
+
+    def released(self, name):
+        self.note("machine released")
+        if name in self.machines:
+            self.fleet.released(self.machines[name])
+            self.machines[name].destroy()
 
     def stepped(self, machine):
         before, self._running[machine.name] = self._running.get(machine.name, ()), machine.running()

@@ -3,12 +3,15 @@
 import pytest
 
 from orlop.control import apps, nodes, why
+from orlop.control.directory import Directory
 from orlop.control.dry_run import plan_deploy
 from orlop.control.settings import Settings
+from orlop.control.tasks import dismiss
 from orlop.model.errors import Unavailable
 from orlop.model.records import Token
-from orlop.model.spec import AppSpec, Mode, RestartPolicy, Schedule
-from orlop.model.views import JoinRequest
+from orlop.model.scaling import MachineSpec, Scaling
+from orlop.model.spec import AppSpec, Mode, Port, RestartPolicy, Schedule
+from orlop.model.views import JoinRequest, PoolChange
 from orlop.simulation.world import new_node
 from tests.control.harness import CHECKED, Cluster, service, with_image
 
@@ -90,3 +93,29 @@ def test_preempting_a_successor_does_not_give_its_budget_back():
     cluster.submit(service("urgent", cpu=1, priority=9, target=successor.node))
     cluster.advance(10)
     assert (cluster.images("solo"), cluster.images("urgent")) == (["v1"], ["v1"])
+
+
+def test_nodes_hear_that_a_task_is_ready_even_if_it_is_outdated():
+    cluster, spec = Cluster(2), service("web", 2, ports=(Port(80, 8080),))
+    cluster.up(spec)
+    assert cluster.up(with_image(spec, "absent")).state == "failed"
+    cluster.write(lambda state: dismiss(state, cluster.tasks("web")[-1], "so that nothing else stirs"))
+    cluster.advance(5)
+    directory = Directory(cluster.state)
+    cluster.on_commit.append(lambda plan: directory.follow(plan.changes))
+    task_id = next(iter(cluster.running("web")))
+    cluster.kill_task(task_id)
+    cluster.advance(3)
+    assert directory.whole("a")[task_id].rotation == "ready"
+
+
+def test_the_autoscaler_goes_on_after_the_clock_is_set_back():
+    cluster = Cluster()
+    scaling = Scaling("fake", types=(MachineSpec("m", {"cpu": 1}),), idle_time_s=10)
+    cluster.do(nodes.set_pool, "default", PoolChange(scaling=scaling), create=False)
+    cluster.up(service("web", cpu=1))
+    cluster.do(apps.remove, "app")
+    cluster.advance(5)
+    cluster.now -= 86_400
+    cluster.write(lambda state: None)
+    cluster.until(lambda: not cluster.provider.machines, 900)

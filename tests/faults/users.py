@@ -4,12 +4,16 @@ from functools import partial
 from hashlib import sha256
 from itertools import count
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from orlop.control import apps, dry_run, hooks, nodes, volumes, why
+from orlop.control import apps, dry_run, freezing, hooks, nodes, rebalancing, volumes, why
+from orlop.control.scaling import rebalance
 from orlop.model.records import Intent, Node, Receipt, Token, Volume
 from orlop.model.spec import AppSpec
-from orlop.model.views import JoinRequest, NodeChange
+from orlop.model.views import JoinRequest, NodeChange, PoolChange, RebalanceRequest
+from orlop.simulation.world import AUTHOR
+from tests.faults import cloud
 from tests.faults.machine import Machine
 from tests.faults.outside import hook
 from tests.faults.workload import APP, IMAGES
@@ -35,6 +39,8 @@ class Operator:
             self.give_up_nodes,
             self.change_hook,
             self.look,
+            self.rebalance,
+            *[self.freeze] * (8 if "guest" in run.workload.specs else 1),
         ]
 
     def write(self, what, command, effects=None):
@@ -46,7 +52,7 @@ class Operator:
             state.put(Receipt(key, state.now, b""))
 
         if leader := run.some_leader():
-            leader.write(with_receipt, run.submitted(f"write {key}: {what}", effects or {}))
+            leader.write(with_receipt, run.submitted(f"write {key}: {what}", effects or {}), AUTHOR)
 
     def _service(self):
         return self._random.choice(list(self._run.workload.specs))
@@ -66,7 +72,7 @@ class Operator:
         specs, effects = tuple(self._latest[name] for name in names), {}
         for spec in specs:
             effects["spec", spec.name] = spec.labels["write"]
-            effects["replicas", spec.name] = spec.replicas
+            effects |= {} if spec.autoscale else {("replicas", spec.name): spec.replicas}
             effects["intent", spec.name] = Intent.RUNNING
         what = "deploy " + ", ".join(f"{spec.name}:{spec.task.image}" for spec in specs)
         self.write(what, partial(apps.deploy, sealed=apps.Sealed(AppSpec(APP, specs))), effects)
@@ -81,7 +87,8 @@ class Operator:
     def scale(self):
         name, replicas = self._service(), self._random.randint(0, 6)
         command = partial(apps.scale, app=APP, replicas={name: replicas})
-        self.write(f"scale {name} to {replicas}", command, {("replicas", name): replicas})
+        effects = {} if self._run.workload.specs[name].autoscale else {("replicas", name): replicas}
+        self.write(f"scale {name} to {replicas}", command, effects)
 
     def _change_intent(self, command, intent, name=None):
         name = name or self._service()
@@ -101,13 +108,24 @@ class Operator:
     def remove(self, name=None):
         self._change_intent(apps.remove, Intent.REMOVED, name)
 
+    def freeze(self):
+        if "guest" in self._run.workload.specs and self._random.random() < 0.8:
+            self.thaw_or_freeze(self._random.choice([freezing.suspend, freezing.resume]), "guest")
+        else:
+            self.thaw_or_freeze(self._random.choice([freezing.pause, freezing.unpause]), self._service())
+
+    def thaw_or_freeze(self, command, name):
+        self.write(f"{command.__name__} {name}", partial(command, app=APP, names=[name]))
+
     def roll_back(self):
         name = self._service()
         self.write(f"roll back {name}", partial(apps.rollback, app=APP, name=name))
 
     def _make_node(self, name, availability, stop_pinned=False):
         command = partial(nodes.change_node, name=name, change=NodeChange(availability, stop_pinned))
-        self.write(f"make {name} {availability}", command, {("availability", name): availability})
+        # The autoscaler, too, has a say in the nodes that it has bought.
+        effects = {("availability", name): availability} if name.startswith("n") else {}
+        self.write(f"make {name} {availability}", command, effects)
 
     def drain(self):
         self._make_node(self._node(), "draining", self._random.random() < 0.3)
@@ -143,6 +161,19 @@ class Operator:
                 for volume in [volume for volume in tables[Volume].values() if volume.node == name]:
                     self.write(f"forget {volume.id}", partial(volumes.forget, name=volume.name, node=name))
                 self.write(f"remove {name}", partial(nodes.remove_node, name=name))
+
+    def set_up_pool(self):
+        scaling = cloud.scaling(self._random) if self._run.has_provider else UNSET
+        change = PoolChange(scaling=scaling, rebalance=self._run.has_provider and self._random.random() < 0.5)
+        self.write("set the pool up", partial(nodes.set_pool, name="default", change=change, create=False))
+
+    def rebalance(self):
+        def think(state):
+            proposals = rebalancing.propose(*rebalance.question(state, RebalanceRequest()))
+            self.write("rebalance", partial(rebalance.answer, proposals=proposals, dry_run=False))
+
+        if leader := self._run.some_leader():
+            leader.read(think)
 
     def change_hook(self):
         if self._random.random() < 0.6:

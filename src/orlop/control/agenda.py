@@ -20,6 +20,7 @@ class Agenda:
         self.no_victims: dict[str, str] = {}  # By service, the task for which preemption found nothing.
         self.passed_over: set[str] = set()  # Starving services for which no room could be held.
         self.joined: dict[str, None] = {}  # Nodes that liveness has yet to take note of.
+        self.rewinds = 0  # How often the clock has gone back, for those who keep times of their own.
         self.faults: list[tuple[str, Exception]] = []  # Bugs that were met, and the service being handled.
         self._alarms: list[tuple[float, str]] = []
         self._earliest: dict[str, float] = {}

@@ -198,7 +198,13 @@ def _count(state: State, roster: Roster, blocked: str) -> Progress:
         word,
         paused,
         suspended,
+        sum(_note_readiness(state, task) for task in _on_their_way_out(roster)),
     )
+
+
+def _on_their_way_out(roster: Roster) -> list[Task]:
+    outdated = filter(roster.is_outdated, roster.slots.values()) if roster.outdated_revisions else ()
+    return [*outdated, *roster.retiring.values(), *roster.earlier]
 
 
 def _note_readiness(state: State, task: Task) -> bool:

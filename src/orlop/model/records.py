@@ -82,6 +82,8 @@ class Progress(Value, frozen=True):
     trouble: str = ""  # The latest word from a task that is not well.
     paused: int = 0  # Among those that are running and ready.
     suspended: int = 0
+    # Ready, but outdated or retiring. Time alone makes a task ready, and nodes hear of it only by a commit.
+    still_ready: int = 0
 
 
 class Service(Record, frozen=True):

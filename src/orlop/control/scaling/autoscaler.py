@@ -45,11 +45,17 @@ def think(question: Question) -> Answer:
 class Autoscaler:
     def __init__(self, state: State) -> None:
         self._state = state
-        self.surveyor = Survey(state)
-        self._tend_at = self._plan_at = state.now
         self._unsettled: dict[str, float] = {}  # By pool, when a node last joined or returned.
+        self._start_timing()
         self._served: dict[str, list[Move]] = {}  # By service, the moves that make room for it.
         self._told: list[str] = []
+
+    def _start_timing(self) -> None:
+        state = self._state
+        self.surveyor = Survey(state)
+        self._tend_at = self._plan_at = state.now
+        self._unsettled = dict.fromkeys(self._unsettled, state.now)
+        self._rewinds = state.agenda.rewinds
 
     @property
     def due_at(self) -> float:
@@ -58,6 +64,8 @@ class Autoscaler:
 
     def follow(self, changes: Sequence[Change]) -> None:
         now = self._state.now
+        if self._rewinds != self._state.agenda.rewinds:
+            self._start_timing()
         self.surveyor.follow(changes)
         if any(change.kind in _RELEVANT for change in changes):
             self._tend_at = min(self._tend_at, now + _GATHER_S)

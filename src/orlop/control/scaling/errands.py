@@ -65,6 +65,7 @@ class Errands:
             if ("list", pool.id, "") not in self._running:
                 is_in_doubt = any(p.state == "abandoned" and p.since + _LIST_S > state.now for p in own)
                 last = self._listed_at.get(pool.id, -math.inf)
+                last = last if last <= state.now else -math.inf  # The clock has gone back.
                 if self._is_due(state, last + (_LIST_SOON_S if is_in_doubt else _LIST_S)):
                     self._listed_at[pool.id] = state.now
                     due.append(Errand("list", pool.id, pool.scaling))
