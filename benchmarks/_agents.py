@@ -56,8 +56,10 @@ class Crowd:
         uplink, ticket = copy.copy(self._shared), self._join._replace(secret=new_secret())
         async with self._connecting:
             join, facts = self.origin(name)
-            await uplink.join(join, JoinRequest(name, hash_secret(ticket.secret), facts))
-            uplink.ticket = ticket
+            while uplink.ticket is not ticket:
+                with suppress(Unavailable):  # On a busy machine, a handshake may time out.
+                    await uplink.join(join, JoinRequest(name, hash_secret(ticket.secret), facts))
+                    uplink.ticket = ticket
         while True:
             with suppress(Unavailable, OSError):
                 await self._follow(name, uplink)

@@ -58,6 +58,11 @@ class _FromLibraries(logging.Handler):
     """So that what aiohttp and asyncio have to say has the same form."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        if type(error).__module__ == "aiohttp.http_exceptions":
+            # Anybody who can connect can cause this, and its text quotes headers, which may hold a token.
+            structlog.get_logger().debug("what was sent is not HTTP", cause=type(error).__name__)
+            return
         details = {"exc_info": record.exc_info} if record.exc_info else {}
         level = logging.WARNING if record.levelno < logging.ERROR else logging.ERROR
         structlog.get_logger().log(level, record.getMessage(), logger=record.name, **details)
