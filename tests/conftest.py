@@ -7,6 +7,17 @@ from tests.lab import Lab
 
 ROOT = Path(__file__).parent.parent
 
+_LONGEST_FIRST = ("zookeeper", "libvirt", "browser", "docker", "slow")
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take a file at a time. With the quick files last, they all finish together."""
+    ranks = {}
+    for item in items:
+        marks = [rank for rank, mark in enumerate(_LONGEST_FIRST) if item.get_closest_marker(mark)]
+        ranks[item.path] = min([*marks, ranks.get(item.path, len(_LONGEST_FIRST))])
+    items.sort(key=lambda item: ranks[item.path])
+
 
 @pytest.fixture(scope="session")
 def shared_data():
