@@ -61,6 +61,7 @@ def test_units_and_text_are_read_by_their_field_and_written_back(tmp_path):
         ("max_node: 3", "pool.yaml:3: max_node: unknown key. Did you mean max_nodes"),
         ("max_nodes: -1", "not a number of 0 or more"),
         ("max_nodes: 1\nmax_nodes: 2", "pool.yaml:4: max_nodes: this key is repeated"),
+        ("max_nodes:\xa03\nheal: no", "It has no-break spaces"),
         ("slot: {memory: 512}", "Give its unit"),
     ],
 )

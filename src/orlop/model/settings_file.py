@@ -109,6 +109,8 @@ class Document:
             hint = (
                 "Indent with spaces, and quote values that hold ': ' or start with a symbol such as { or !."
             )
+            if "\xa0".encode() in content:
+                hint = "It has no-break spaces, as pasted text may. Replace them with plain ones."
             raise Invalid(f"{path}:{line}: not valid YAML: {error.problem}", hint) from None
         except yaml.YAMLError:
             raise Invalid(f"{path} is not text", "Save it as UTF-8, without control characters.") from None
