@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from orlop.control import apps, freezing, nodes, views
 from orlop.model.errors import Conflict, NotFound
 from orlop.model.guest import Asset, Guest
-from orlop.model.spec import Mode, Mount
+from orlop.model.spec import Mode, Mount, RestartPolicy
 from orlop.simulation.agents import Behaviour
 from orlop.simulation.world import new_node
 from tests.control.harness import CHECKED, Cluster, service, with_image
@@ -238,6 +238,16 @@ def test_a_drain_whose_suspend_fails_says_so_and_tries_again_in_a_while():
     run.behaviour = Behaviour()
     cluster.reach("running", "b")
     assert cluster.memory() == memory
+
+
+@pytest.mark.parametrize("restarts", ["any", "no"])
+def test_a_guest_that_dies_as_a_drain_suspends_it_boots_afresh_elsewhere(restarts):
+    cluster = Guests("ss", guest(restart=RestartPolicy(restarts)))
+    cluster.script = lambda task, spec: Behaviour(start_error="broken" * (task.id == first.id))
+    (first,) = cluster.tasks("vm")
+    cluster.change_node("a", availability="draining")
+    cluster.kill_task(first.id)
+    cluster.reach("running", "b")
 
 
 def test_with_no_folder_in_common_a_drain_boots_it_afresh_and_a_local_disk_keeps_it():

@@ -54,14 +54,20 @@ def follow(state: State, roster: Roster) -> None:
     for key, old in roster.saved.items():
         _hand_over(state, old, roster.slots.get(key))
     for task in (*roster.slots.values(), *roster.retiring.values()):
-        if task.resumes and not task.node and task.resumes not in state.tasks:
+        if task.resumes and not task.node and not _is_kept(state, task.resumes):
             dismiss(state, task, "what it was to resume has been given up")
         elif task.setback and not task.finished:
             _follow_setback(state, roster, task, task.setback)
 
 
+def _is_kept(state: State, task_id: str) -> bool:
+    return task_id in state.tasks and not state.tasks[task_id].leaving
+
+
 def _hand_over(state: State, old: Task, new: Task | None) -> None:
-    if new is None:
+    if not old.is_saved and old.status.state is not TaskState.RUNNING:
+        dismiss(state, old, old.cause)  # It went down before it was saved, so there is no memory to carry.
+    elif new is None:
         state.put(replace(old, desired=Desired.RUN, cause=""))
     elif new.resumes != old.id:
         dismiss(state, old, "another task has taken its slot")

@@ -29,6 +29,8 @@ def why_fixed(state: State, task: Task) -> str:
         return f"it runs the job {service.id}"
     if is_never_twice(state, service.id, spec):
         return f"it runs {service.id}, which must never run twice"
+    if task.freeze.kind:
+        return f"{service.id} is paused there"
     if task.move_to or task.desired is not Desired.RUN or task.replaces:
         return f"{service.id} is being moved"
     # A first deploy that only waits for room for its other tasks is no change in progress.

@@ -37,8 +37,8 @@ attach() {
     [ -n "$disk" ] || { echo "orlop: there is no disk for $2" >&2; return 1; }
     disk=/dev/${disk##*/}
     case $2 in /dev/*) mkdir -p "${2%/*}"; ln -sf "$disk" "$2"; return ;; esac
-    # Only a disk that begins with nothing is formatted, whatever may be wrong with any other.
-    if [ "$3" = rw ] && [ "$(head -c 1048576 "$disk" | tr -d '\\0' | wc -c)" -eq 0 ]; then
+    # Only a disk that is seen to begin with a mebibyte of zeros is formatted, never one that cannot be read.
+    if [ "$3" = rw ] && head -c 1048576 "$disk" | md5sum | grep -q b6d81b360a5672d80c27430f39153e2c; then
         if command -v mkfs.ext4 >/dev/null; then mkfs.ext4 -q "$disk"; else mke2fs "$disk" >/dev/null; fi
     fi
     mkdir -p "$2"

@@ -8,7 +8,7 @@ import { option, setOptions, to } from "./route.js";
 export const HUES = 10;
 const TONES = {
   good: "ready running healthy leader",
-  busy: "starting updating assigned preparing rolling-back draining stopping removing booting",
+  busy: "starting updating assigned preparing rolling-back draining stopping removing booting pausing unpausing suspending resuming",
   warn: "waiting pending suspect degraded restarting rolled-back impaired",
   bad: "failed lost unhealthy down",
 };
