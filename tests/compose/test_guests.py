@@ -10,6 +10,7 @@ from orlop.model.guest import USER_DATA, Asset, Guest
 from orlop.model.spec import AppSpec, Limits
 from orlop.model.validation import check_deployment
 from tests.compose.support import problems, specs, translated, warnings
+from tests.conftest import ROOT
 
 FILES = {"disk.img": "a disk", "cloud.yaml": "#cloud-config\n"}
 DIGEST = hashlib.sha256(b"a disk").hexdigest()
@@ -51,6 +52,11 @@ def test_every_key_reaches_the_spec_and_the_server_takes_it():
     assert [(file.target, deployment.contents[file.content]) for file in task.files] == [
         (USER_DATA, b"#cloud-config\n")
     ]
+
+
+def test_the_example_is_read_without_a_warning():
+    files = {path.name: path.read_bytes() for path in (ROOT / "examples/vm").glob("*.yaml")}
+    assert warnings(files.pop("compose.yaml"), files | {"debian.qcow2": "a disk"}) == []
 
 
 def test_an_override_that_names_another_file_drops_the_checksum():
