@@ -69,12 +69,12 @@ class Queue(Scheduler):
             self.waiting.appendleft(command)
             driver.reviveOffers()
             return
-        print(state, command, sep="\t", flush=True)
+        if not (self.waiting or self.launched):
+            driver.stop()
         if state != "TASK_FINISHED":
             self.failures += 1
             logging.error("%s: %s", command, status.get("message", state))
-        if not (self.waiting or self.launched):
-            driver.stop()
+        print(state, command, sep="\t", flush=True)
 
     def slaveLost(self, driver, agent_id):
         """Only the master can say which of that agent's tasks had already finished."""
@@ -153,5 +153,6 @@ def main():
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     sys.exit(main())

@@ -75,6 +75,15 @@ def test_without_checkpointing_it_shuts_down_with_its_agent(execute, agent):
     assert driver.executor.names() == ["registered", "disconnected", "shutdown"]
 
 
+def test_one_failed_call_is_not_the_loss_of_the_agent(execute, agent):
+    agent.answers["UPDATE"] = [None]
+    driver = execute(MESOS_CHECKPOINT="0")
+    driver.sendStatusUpdate({"task_id": named("t"), "state": "TASK_RUNNING"})
+    assert len(agent.wait_for("SUBSCRIBE", 2)["subscribe"]["unacknowledged_updates"]) == 1
+    driver.executor.wait_for("reregistered")
+    assert "shutdown" not in driver.executor.names()
+
+
 def test_with_checkpointing_it_waits_only_for_the_recovery_time_out(execute, agent):
     driver = execute(MESOS_CHECKPOINT="1", MESOS_RECOVERY_TIMEOUT="100ms")
     agent.close()

@@ -166,7 +166,8 @@ class Driver(ABC):
                     pause_s, since, last = _FIRST_PAUSE_S, time.monotonic(), served
                 if served or self._is_interrupted:
                     break
-            if self._is_running and not self._has_moved:
+            is_still_there = self._doubted and not self._doubted.has_ended
+            if not (self._is_interrupted or is_still_there):
                 self._lost()
             left_s = since + self._timeout_s - time.monotonic()
             if self._is_running and left_s <= 0:

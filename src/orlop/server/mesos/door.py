@@ -1,6 +1,5 @@
 """The endpoint's socket, and what is answered there while this server does not lead."""
 
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 
@@ -27,7 +26,8 @@ log = structlog.get_logger()
 @asynccontextmanager
 async def listening(site: Site, config: MesosConfig) -> AsyncIterator[None]:
     """For the life of the process. While this server leads, its endpoint answers at the same door."""
-    listen = config.listen if re.search(r":\d+$", config.listen) else f"{config.listen}:{DEFAULT_PORT}"
+    has_port = ":" in config.listen.rpartition("]")[2]
+    listen = config.listen if has_port else f"{config.listen}:{DEFAULT_PORT}"
     is_everywhere = split_address(listen)[0] in ("0.0.0.0", "::")
     advertise = join_address(site.door.host, 0).removesuffix(":0") if is_everywhere else ""
     with closing(Door(listen, advertise, "--mesos-listen")) as door:
