@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 
 from orlop.control import nodes, views, why
+from orlop.control.state import State
 from orlop.model.records import Token
 from orlop.model.scaling import check_scaling
 from orlop.model.views import (
@@ -21,6 +22,7 @@ from orlop.model.wire import RemoveStrangers
 from orlop.providers.registry import check_provider
 from orlop.server import tokens
 from orlop.server.routing import Call, Routes
+from orlop.server.slices import in_slices
 
 routes = Routes()
 
@@ -28,8 +30,14 @@ routes = Routes()
 @routes.add("GET", "/nodes", role="viewer")
 async def list_nodes(call: Call) -> list[NodeView]:
     """List nodes."""
-    found = await call.read(
-        lambda state: [views.node_view(state, state.nodes[key]) for key in sorted(state.nodes)]
+    found = []
+
+    def describe(state: State, name: str) -> None:
+        if name in state.nodes:
+            found.append(views.node_view(state, state.nodes[name]))
+
+    await in_slices(
+        call.server.writer, await call.read(lambda state: sorted(state.nodes, reverse=True)), describe
     )
     return [msgspec.structs.replace(node, connected=node.name in call.server.agents.links) for node in found]
 

@@ -25,7 +25,7 @@ const layout = derived((query, resource) => {
   const pools = grouped(nodes, "pool").map(([name, members]) => {
     return { name, count: members.length, load: totalLoad(members, resource), zones: grouped(members, "zone") };
   });
-  return { count: nodes.length, pools };
+  return { count: nodes.length, pools: pools.sort((a, b) => (b.name === "default") - (a.name === "default")) };
 });
 
 export function mapPage() {
