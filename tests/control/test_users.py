@@ -7,6 +7,7 @@ from orlop.control import apps, nodes, quotas, users, views, volumes
 from orlop.control.apps import Sealed
 from orlop.model.container import ContainerOptions, Device
 from orlop.model.errors import Conflict, Forbidden, Invalid, NotFound
+from orlop.model.guest import Asset, Guest
 from orlop.model.node import VolumeReport
 from orlop.model.spec import AppSpec, Hook, Mode, Mount, Network, Schedule
 from orlop.model.users import UserChange
@@ -154,6 +155,9 @@ POWERS = {
     "oom_score_adj": options(oom_score_adj=-1000),
     "network_mode host": {"network_mode": "host"},
     "settings of network app_lan": {"networks": (Network("app_lan", driver="macvlan"),)},
+    "node's network host": {"networks": (Network("host", external=True),)},
+    "node's network 00-orlop": {"networks": (Network("00-orlop", external=True),)},
+    "image from a URL": {"driver": "vm", "guest": Guest(Asset("http://images.invalid/disk"))},
     "bind mount of /etc": {"mounts": (Mount("bind", "/x", "/etc", read_only=True),)},
     "bind mount of /root": {"mounts": (Mount("project", "/x", ".", local_path="/root"),)},
     "settings of volume app_x": {"mounts": volume("app_x", driver_options={"o": "bind", "device": "/"})},

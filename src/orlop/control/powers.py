@@ -18,6 +18,7 @@ _HARMLESS_VALUES = {
     "log_driver": ("json-file", "local", "none"),
     "security_opt": ("no-new-privileges", "no-new-privileges:true", "no-new-privileges=true"),
 }
+_NODES_NETWORKS = ("host", "bridge", "podman", "docker_gwbridge", "ingress")
 _CONTAINED_DRIVERS = ("docker", "vm")
 _NO_OPTIONS = ContainerOptions()
 
@@ -30,6 +31,9 @@ def powers(spec: ServiceSpec) -> list[str]:
         found.append(f"the {task.driver} driver")
     if any(hook.privileged for hook in (*task.post_start, *task.pre_stop)):
         found.append("a privileged post_start or pre_stop")
+    # The node fetches it, from wherever the node can reach, and the guest can read the answer.
+    if task.guest and any(asset.is_url for asset in task.guest.assets.values()):
+        found.append("a guest's image from a URL")
     if spec.placement.priority > 0:
         found.append("a priority above 0")
     return found
@@ -58,6 +62,8 @@ def _network_powers(task: TaskSpec) -> Iterator[str]:
     for network in task.networks:
         if network.driver not in ("", "bridge", "overlay") or network.driver_options:
             yield f"the driver settings of network {network.name}"
+        elif network.external and (network.name in _NODES_NETWORKS or "orlop" in network.name):
+            yield f"the node's network {network.name}"  # Or another app's, under its name on the engine.
 
 
 def _reach(mount: Mount) -> str:
