@@ -171,6 +171,7 @@ def test_a_node_is_not_blamed_for_a_task_that_could_start_nowhere():
     assert cluster.events("avoided") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_once_faults_stop_all_work_runs_and_then_nothing_is_left(seed):
     random = Random(seed)

@@ -233,6 +233,14 @@ def test_the_waiver_starts_work_at_once_and_moves_it_when_room_comes():
     assert cluster.ready("web") == 4
 
 
+def test_the_waiver_lifts_only_the_limit_that_it_names():
+    cluster = Elastic(MachineSpec("m", {"cpu": 3, "memory": 4 * GB}), min_nodes=1, waive=("memory",))
+    cluster.advance(100)
+    cluster.submit(service("web", 5, reservations={"cpu": 1, "memory": 2 * GB}))
+    cluster.advance(3)
+    assert cluster.ready("web") == 3
+
+
 def test_a_join_token_serves_once():
     cluster = Elastic(SMALL, min_nodes=1)
     cluster.until(lambda: cluster.state.nodes)

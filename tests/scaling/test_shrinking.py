@@ -134,6 +134,21 @@ def test_a_large_node_is_swapped_for_a_small_one_and_several_small_for_a_large()
     assert (cluster.fleet(), cluster.provider.bought, cluster.ready("web")) == ({"large": 1}, 6, 8)
 
 
+def test_a_swap_is_seen_through_though_its_new_node_is_idle_at_first():
+    cluster = Elastic(SMALL, LARGE, idle_time_s=0, settle_time_s=0)
+    cluster.up(service("web", 8, cpu=1))
+    cluster.do(apps.scale, "app", {"web": 2})
+    cluster.advance(1000)
+    assert (cluster.fleet(), cluster.provider.bought) == ({"small": 1}, 2)
+
+
+def test_slots_that_the_slot_rule_would_buy_back_are_not_merged_away():
+    cluster = Elastic(wait_count=0)
+    cluster.submit(service("web", 2, cpu=1), service("huge", cpu=5))
+    cluster.advance(3000)
+    assert cluster.provider.bought == 2
+
+
 def test_a_release_is_called_off_if_the_work_does_not_start_elsewhere():
     cluster = half_empty(service("web", 2, cpu=1))
     before = cluster.running("web")

@@ -1,6 +1,7 @@
 """Asks the placement engine for nodes on behalf of pending tasks, and records its answers."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace as replace_fields
 from typing import NamedTuple
 
@@ -84,7 +85,7 @@ def choose(state: State, party: Party) -> tuple[list[Seat], Refusal | None]:
     """Finds nodes for as many as fit, and changes nothing."""
     if obstacle := _obstacle(state, party):
         return [], Refusal(party.tasks, None, obstacle)
-    engine, left, seats = state.occupancy.engine, party.tasks, []
+    engine, left, seats = state.occupancy.engine, party.tasks, list[Seat]()
     explanation = None
     for request in party.requests:
         if left[0].bound_to:
@@ -93,9 +94,11 @@ def choose(state: State, party: Party) -> tuple[list[Seat], Refusal | None]:
             seated = [by_node.pop(node) for node in result.nodes]
             left = list(by_node.values())
         else:
-            result = engine.choose(
-                replace_fields(request, count=len(left), scan_from=state.cluster.scan_from)
-            )
+            # A waiver tries nodes that have been tried already, and must see the seats found there.
+            with _counted(engine, seats if request.waive else []):
+                result = engine.choose(
+                    replace_fields(request, count=len(left), scan_from=state.cluster.scan_from)
+                )
             seated, left = left[: len(result.nodes)], left[len(result.nodes) :]
         for task, node, devices, reason in zip(
             seated, result.nodes, result.devices, result.reasons, strict=True
@@ -105,6 +108,17 @@ def choose(state: State, party: Party) -> tuple[list[Seat], Refusal | None]:
             return seats, None
         explanation = explanation or result.explanation
     return seats, Refusal(left, explanation, _whereabouts(state, party))
+
+
+@contextmanager
+def _counted(engine: placement.Cluster, seats: list[Seat]) -> Iterator[None]:
+    for seat in seats:
+        engine.add(seat.request, [seat.node], [seat.devices])
+    try:
+        yield
+    finally:
+        for seat in seats:
+            engine.remove(seat.request, [seat.node], [seat.devices])
 
 
 def _whereabouts(state: State, party: Party) -> str:

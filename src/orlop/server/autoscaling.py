@@ -82,7 +82,8 @@ async def _decide(server: Context, scaler: Autoscaler) -> float:
     hosts = (split_address(address)[0] for address in server.addresses.split(","))
     writer.control.state.findings.servers = frozenset(host for host in hosts if not is_loopback(host))
     await writer.write(scaler.tend)
-    await catch_up(writer, scaler.surveyor)
+    if scaler.is_planning:
+        await catch_up(writer, scaler.surveyor)
     question = await writer.read(scaler.survey)
     if question is None:
         return 0

@@ -136,6 +136,10 @@ class Group:
         return min(max(self.used + self.rules.spare_slots, self.rules.min_slots), most_slots(self.rules))
 
     @property
+    def slots_before(self) -> float:
+        return self._before[1]
+
+    @property
     def delta(self) -> int:
         used, active, coming = self._before
         return slot_delta(self.rules, used + self.waiting_slots * self.is_due, active, coming)

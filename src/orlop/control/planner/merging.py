@@ -10,7 +10,7 @@ from orlop.control.planner import buying, node_rules
 from orlop.control.planner.groups import Berth, Stock, offered
 from orlop.control.planner.offers import Offer
 from orlop.control.planner.picture import Move, Phase, Release, Work, total_of
-from orlop.control.planner.shrinking import why_needed
+from orlop.control.planner.shrinking import SWAP_TIME_S, why_needed
 from orlop.control.planner.trial import Trial
 from orlop.model.units import format_duration, format_number
 from orlop.placement import Request
@@ -20,7 +20,6 @@ _MOST_FAILURES = 10  # The emptiest nodes are tried first, so after these the re
 _MOST_SWAPPED = 4  # Nodes that one new one may replace.
 _SHARE_AT_ONCE = 0.1
 _GRAIN_S = 30
-_SWAP_TIME_S = 60  # For which a new node goes on trying to take over from those that it replaces.
 _FITS = "its work fits on other nodes"
 
 Moving = tuple[Berth, Work]
@@ -244,7 +243,7 @@ def _finish_swaps(trial: Trial, stock: Stock) -> None:
     for new in stock.berths:
         old = [trial.berths[name] for name in new.member.replaces if name in trial.berths]
         old = [berth for berth in old if _may_be_emptied(berth)]
-        if new.phase is not Phase.READY or not old or trial.now > new.member.joined_at + _SWAP_TIME_S:
+        if new.phase is not Phase.READY or not old or trial.now > new.member.joined_at + SWAP_TIME_S:
             continue
         mark, kept, receivers = trial.mark, node_rules.nodes_kept(stock), _receivers(trial)
         others = [name for name in (trial.berths if receivers is None else receivers) if name != new.name]

@@ -8,6 +8,8 @@ from orlop.control.planner.picture import Phase, Release
 from orlop.control.planner.trial import Trial
 from orlop.model.units import format_duration, format_number, plural
 
+SWAP_TIME_S = 60  # For which a new node goes on trying to take over from those that it replaces.
+
 
 def shrink(trial: Trial) -> None:
     for stock in trial.stocks.values():
@@ -32,6 +34,9 @@ def why_needed(group: Group, kept: tuple[int, str]) -> str:
         return f"min_slots keeps {format_number(rules.min_slots)} slots"
     if rules.spare_slots and active + HAIR < group.target:
         return f"spare_slots keeps {format_number(rules.spare_slots)} slots free"
+    # Where the slot rule alone buys, it would buy back at once what went below its target.
+    if not group.stock.kinds and group.is_due and group.slots_before - active > -group.delta + HAIR:
+        return "its slots are counted on for waiting work"
     return ""
 
 
@@ -44,6 +49,8 @@ def _why_not_idle(trial: Trial, berth: Berth) -> str:
         return f"it runs {plural(len(member.own_work), 'task')}"
     if name := next((w.request.name for w in berth.added if w.request.name not in trial.in_vain), ""):
         return "by_memory keeps room there" if name == node_rules.HEADROOM else f"{name} is to run there"
+    if member.replaces and not trial.has_passed(member.joined_at + SWAP_TIME_S):
+        return f"it is to take over from {', '.join(member.replaces)}"
     if not trial.has_passed(member.freed_at + limit_s):
         return f"it has not been idle for {format_duration(limit_s)} yet"
     return ""
@@ -61,20 +68,12 @@ def _release_idle(trial: Trial, stock: Stock, idle: list[Berth]) -> None:
         assert berth.group
         mark, was_ready = trial.mark, berth.phase is Phase.READY
         trial.set_phase(berth, Phase.LEAVING)
-        if why := was_ready and (why_needed(berth.group, kept) or _why_wanted(berth.group)):
+        if why := was_ready and why_needed(berth.group, kept):
             trial.undo(mark)
             trial.decision.staying[berth.name] = why
         else:
             limit = format_duration(berth.group.rules.idle_time_s)
             trial.decision.release.append(Release(berth.name, f"it has been idle for more than {limit}"))
-
-
-def _why_wanted(group: Group) -> str:
-    """Where the slot rule alone buys, it would buy back at once what went below its target."""
-    if group.stock.kinds or not group.is_due:
-        return ""
-    gone = group.verdict().slots - group.slots[Phase.READY]
-    return "its slots are counted on for waiting work" if gone > -group.delta + HAIR else ""
 
 
 def _bury(trial: Trial, berth: Berth) -> None:

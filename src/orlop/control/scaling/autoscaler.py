@@ -12,7 +12,7 @@ from orlop.control import rebalancing, steering
 from orlop.control.planner import Decision, Picture, plan
 from orlop.control.planner.picture import Move
 from orlop.control.scaling import healer, purchases, releases
-from orlop.control.scaling.survey import Survey
+from orlop.control.scaling.survey import SAMPLE_TRUSTED_S, Survey
 from orlop.control.state import Change, State
 from orlop.control.tasks import is_lost
 from orlop.model.records import Machine, Node, NodeState, Pool, Purchase, Service, Supplier, Task, Volume
@@ -48,6 +48,9 @@ class Autoscaler:
         self._unsettled: dict[str, float] = {}  # By pool, when a node last joined or returned.
         self._start_timing()
         self._served: dict[str, list[Move]] = {}  # By service, the moves that make room for it.
+        self._moves_failed = (
+            False  # Then the planner has the next turn, so that moves cannot keep it waiting.
+        )
         self._told: list[str] = []
 
     def _start_timing(self) -> None:
@@ -76,7 +79,8 @@ class Autoscaler:
             elif kind is Node and after and after.condition == "ready":
                 # One that was only suspect has lost no task.
                 was_out = before and before.condition not in ("ready", NodeState.SUSPECT)
-                if (before is None or was_out) and self._state.pools[after.pool].rebalance:
+                is_swap = key in self._state.machines and self._state.machines[key].replaces
+                if (was_out or (before is None and not is_swap)) and self._state.pools[after.pool].rebalance:
                     self._unsettled[after.pool] = now
 
     def _gather_s(self, changes: Sequence[Change]) -> float:
@@ -90,6 +94,11 @@ class Autoscaler:
             waits += [g.wait_time_s for each in scalings for g in each.groups if g.wait_time_s is not None]
             return min(usual, max(_GATHER_S, min(waits, default=0) + _JUST_AFTER_S))
         return usual
+
+    @property
+    def is_planning(self) -> bool:
+        """Whether the next survey will ask anything, and so is worth catching up for."""
+        return self._plan_at <= self._state.now
 
     def try_again(self, in_s: float) -> None:
         self._tend_at = self._plan_at = self._state.now + in_s
@@ -107,7 +116,10 @@ class Autoscaler:
         if self._plan_at > state.now:
             return None
         ends = [shortage.until for each in state.suppliers.values() for shortage in each.shortages.values()]
-        steady = [max(since + _STEADY_S, state.now + _GATHER_S) for since in self._unsettled.values()]
+        ends += [
+            time + SAMPLE_TRUSTED_S for each in state.suppliers.values() for time in each.sampled_at.values()
+        ]
+        steady = [since + _STEADY_S for since in self._unsettled.values()]
         self._plan_at = min((time for time in (*ends, *steady) if time > state.now), default=math.inf)
         self._served = {
             key: moves
@@ -118,10 +130,11 @@ class Autoscaler:
 
     def act(self, state: State, answer: Answer) -> None:
         picture, scope = answer.question
-        if rebalancing.begin(state, answer.moves):
-            for proposal in answer.moves:
-                if proposal.service:
-                    self._served.setdefault(proposal.service, []).append(proposal.move)
+        begun = rebalancing.begin(state, answer.moves)
+        self._moves_failed = bool(answer.moves) and not begun
+        for proposal in begun:
+            if proposal.service:
+                self._served.setdefault(proposal.service, []).append(proposal.move)
         for pool in scope.spread if scope else ():
             if self._unsettled.get(pool, math.inf) + _STEADY_S <= picture.now:
                 del self._unsettled[pool]
@@ -154,7 +167,7 @@ class Autoscaler:
             del self._unsettled[pool]
         steady = frozenset(pool for pool, since in self._unsettled.items() if since + _STEADY_S <= state.now)
         room = automatic if state.agenda.queue else frozenset()
-        if steering.moves_under_way(state) or not (steady or room or waiving):
+        if state.moving_to or self._moves_failed or not (steady or room or waiving):
             return None
         return rebalancing.Scope(
             steady, room, waiving | steady, is_cautious=True, spared=steering.spared(state)
