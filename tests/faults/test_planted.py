@@ -7,6 +7,7 @@ from orlop.agent.supervisor import Supervisor
 from orlop.control import hook_runs, moves, roster
 from orlop.control.agenda import Agenda
 from orlop.control.occupancy import Occupancy
+from orlop.control.scaling import survey
 from orlop.control.state import State
 from orlop.model.records import Availability, Node, NodeState
 from tests.faults.clock import Violation
@@ -43,6 +44,10 @@ def a_task_is_destroyed_as_soon_as_it_is_told_to_stop(real, state, task):
     return task.leaving or real(state, task)
 
 
+def machines_on_order_are_not_counted(real, state):
+    return []
+
+
 def freed_room_wakes_nobody(real, agenda):
     agenda.room_changed = False
     return real(agenda)
@@ -55,6 +60,7 @@ BUGS = {
     "never-twice": (roster, "is_never_twice", asking_for_never_twice_has_no_effect),
     "orders": (Supervisor, "obey", an_agent_forgets_whom_it_has_obeyed),
     "hooks": (hook_runs, "_is_over", a_task_is_destroyed_as_soon_as_it_is_told_to_stop),
+    "machines": (survey, "_without_nodes", machines_on_order_are_not_counted),
     "convergence": (Agenda, "take_untried", freed_room_wakes_nobody),
 }
 
@@ -72,6 +78,5 @@ def test_a_planted_bug_is_caught(checker, monkeypatch):
                 break
     else:
         pytest.fail(f"no seed showed that {bug.__name__.replace('_', ' ')}")
-    print(f"caught by seed {seed}")
     monkeypatch.undo()
     Run(seed).play()

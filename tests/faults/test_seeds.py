@@ -19,6 +19,7 @@ RARE = (
     "stale order refused",
     "slot taken down",
     *(f"event: {kind}" for kind in ("lost", "replaced", "preempted", "held", "stop-first", "rollback")),
+    *(f"event: {kind}" for kind in ("resumed", "healing", "not-joined", "released", "clock")),
 )
 
 
