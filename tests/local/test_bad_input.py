@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.local.harness import NOBODY, Local, free_port, sleeper, web
 from tests.support import missing, until
 
@@ -125,6 +126,8 @@ def test_a_full_disk(small_disk):
     line = error_of(local.up("other", check=1, worker=sleeper()))
     assert "is full" in line and "nothing was changed" in line and "Free some space" in line
     assert [service["app"] for service in local.json("ls")] == ["shop"]
+    assert "1 app, 1 task" in local.orlop("backup", "shop.tar").stderr
+    assert "No space left" in error_of(local.orlop("backup", disk / "shop.tar", check=1))
 
     local.kill(before["pid"])
     (disk / "filler").unlink()
@@ -132,3 +135,13 @@ def test_a_full_disk(small_disk):
         lambda: local.pids("shop").get(before["id"]) not in (None, before["pid"]), "the restart to be stored"
     )
     local.up("other", worker=sleeper())
+
+
+def test_a_damaged_store_stops_the_server_with_the_remedy():
+    with Local() as local:
+        (local.folder / "backup.tar").write_bytes((ROOT / "tests/formats/1/backup.tar").read_bytes())
+        local.orlop("restore", "backup.tar")
+        store = local.home / "server/store.db"
+        store.write_bytes(store.read_bytes().replace(b"spare", b"sp4re"))
+        line = error_of(local.orlop("server", "--listen", "127.0.0.1:0", check=1))
+        assert f"{store} is damaged" in line and "orlop restore" in line

@@ -22,7 +22,7 @@ from orlop.pki.tokens import hash_secret, new_secret, parse_token
 from orlop.pki.trust import find_target, trusting_context
 from orlop.store.zookeeper import ZooKeeperStore, parse_location
 from tests.chaos.work import deployment, idle
-from tests.local.harness import shell
+from tests.local.harness import is_alive, shell
 from tests.server.conftest import FACTS, receive, stream
 from tests.servers.conftest import Site, new_store
 from tests.support import until
@@ -217,3 +217,19 @@ def test_a_server_that_does_not_belong_is_refused_and_told_what_to_do(cluster, e
     (site.folder / "d" / "secrets.key").write_bytes(os.urandom(64))
     assert "is not the store of" in refusal("d", "--store", cluster.store)
     assert len(cluster.client.servers()) == 3
+
+
+def test_with_no_quorum_tasks_run_on_and_a_write_fails_with_the_cause(cluster, ensemble):
+    site, (member,) = cluster.site, ensemble.members
+    site.up("steady", sleep=shell("exec sleep 600"))
+    pids = site.pids("steady")
+    member.kill()
+    try:
+        refusal = site.orlop("scale", "-p", "steady", "sleep=2", check=1).stderr
+        assert f"ZooKeeper at {cluster.store} has no quorum" in refusal and "Tasks keep running" in refusal
+        status, problem = request(cluster.servers[0], "GET", "/v1/tasks", cluster.servers[0].token())
+        assert (status, problem["code"]) == (503, "no_quorum") and all(map(is_alive, pids.values()))
+    finally:
+        member.start()
+    until(lambda: site.orlop("server", "ls", check=None).returncode == 0, "a server to lead again")
+    assert site.pids("steady") == pids
