@@ -111,14 +111,20 @@ class Faults:
             self.timing = ("a write was refused", time.monotonic() - began_at, REFUSAL_S)
 
     def _time_a_write(self, began_at, limit_s=None):
+        """A client rides out a failover by itself, so one that had to be asked again is worth a remark."""
+        failures = []
+
         def write():
-            with suppress(OrlopError):
+            try:
                 self._work.count(self._client)
-                return True
-            return False
+            except OrlopError as error:
+                failures.append(error.message)
+                return False
+            return True
 
         until(write, "writes to resume")
-        self.timing = ("writes resumed", time.monotonic() - began_at, limit_s)
+        remark = f" (after a refusal: {failures[0]})" if failures and limit_s else ""
+        self.timing = (f"writes resumed{remark}", time.monotonic() - began_at, limit_s)
 
     @contextmanager
     def _stopped(self, daemon):

@@ -32,6 +32,10 @@ _NOT_PASSED_ON = (
 _NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
+class _TurnedBack(Exception):
+    """The server that we took for the leader did nothing with the request."""
+
+
 class Relay:
     def __init__(
         self, peers: Peers, inner_address: str, longest_wait_s: float, trouble: Callable[[], NoQuorum | None]
@@ -72,6 +76,9 @@ class Relay:
                 except _NOT_SENT:
                     cause = f"the leader at {address} is out of reach of {self._peers.own.address}"
             if trouble := self._trouble():
+                if self._peers.came_from(request.headers):
+                    # The sender may have a quorum, and a new leader in a moment. That is for it to judge.
+                    return web.Response(status=MISDIRECTED)
                 raise trouble
             if time.monotonic() - began_at > self._patience_s(request):
                 raise NoLeader(cause, "Try again shortly.")
@@ -104,6 +111,8 @@ class Relay:
                 return work.result()
         except _NOT_SENT:
             raise
+        except _TurnedBack:
+            raise self._trouble() or NoLeader(f"{leader} has stopped leading", "Try again shortly.") from None
         except (aiohttp.ClientError, OSError):
             pass
         finally:
@@ -130,6 +139,8 @@ class Relay:
         async with self._peers.request(
             request.method, address, request.raw_path, headers=self._headers(request), data=body
         ) as answer:
+            if answer.status == MISDIRECTED:
+                raise _TurnedBack
             response.set_status(answer.status)
             response.headers.update(_end_to_end(answer.headers))
             response.force_close()  # The next request may find this server leading.
@@ -151,6 +162,8 @@ class Relay:
                 timeout=aiohttp.ClientWSTimeout(ws_close=1),
             )
         except aiohttp.WSServerHandshakeError as error:
+            if error.status == MISDIRECTED:
+                raise _TurnedBack from error
             return web.Response(status=error.status)
         async with theirs:
             await ours.prepare(request)
