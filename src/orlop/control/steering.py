@@ -86,7 +86,10 @@ def _successor(state: State, task: Task) -> Task | None:
 
 
 def why_stuck(state: State, task: Task) -> str:
-    successor = _successor(state, task)
+    return _why_stuck(state, task, _successor(state, task))
+
+
+def _why_stuck(state: State, task: Task, successor: Task | None) -> str:
     if successor is None:
         return ""
     if successor.status.failures >= _FAILED_STARTS or successor.status.state is TaskState.FAILED:
@@ -112,8 +115,9 @@ def review(state: State, roster: Roster) -> None:
 
 
 def _review_move(state: State, roster: Roster, task: Task) -> None:
-    target, successor = state.nodes.get(task.move_to), _successor(state, task)
-    why = why_stuck(state, task)
+    target = state.nodes.get(task.move_to)
+    successor = roster.slots.get(task.slot) if task.desired is Desired.RETIRE else None
+    why = _why_stuck(state, task, successor)
     if not (successor and successor.node) and (target is None or target.condition != "ready"):
         why = f"{task.move_to} takes no new work"
     if successor is None and (roster.paused or roster.is_outdated(task)):
@@ -130,7 +134,7 @@ def _review_move(state: State, roster: Roster, task: Task) -> None:
 
 def _flee(state: State, roster: Roster, task: Task) -> None:
     """A task that cannot start on an avoided node is replaced, if a node that is not avoided has room."""
-    if roster.never_twice or task.bound_to or task.desired is not Desired.RUN or not may_be_running(task):
+    if roster.never_twice or task.bound_to or task.slot in roster.retiring or not may_be_running(task):
         return
     if task.status.state is TaskState.RUNNING or not task.status.failures or not _is_proven(state, task):
         return

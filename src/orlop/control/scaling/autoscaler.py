@@ -1,7 +1,7 @@
 """When to decide, and what becomes of a decision. The server and the simulator drive it alike:
 
-once `due_at` has come:   write(tend), then read(survey); if that asks anything, think() and write(act)
-after every commit:       follow(changes)
+- Once `due_at` has come: write `tend` and read `survey`. If that asks anything, `think` and write `act`.
+- After every commit: `follow`.
 """
 
 import math
@@ -48,10 +48,8 @@ class Autoscaler:
         self._unsettled: dict[str, float] = {}  # By pool, when a node last joined or returned.
         self._start_timing()
         self._served: dict[str, list[Move]] = {}  # By service, the moves that make room for it.
-        self._moves_failed = (
-            False  # Then the planner has the next turn, so that moves cannot keep it waiting.
-        )
-        self._told: list[str] = []
+        self._moves_failed = False  # Then the planner has the next turn, lest moves keep it waiting.
+        self._told = [service.id for service in state.services.values() if service.supply]
 
     def _start_timing(self) -> None:
         state = self._state
