@@ -59,6 +59,23 @@ def test_the_example_is_read_without_a_warning():
     assert warnings(files.pop("compose.yaml"), files | {"debian.qcow2": "a disk"}) == []
 
 
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (b"\xef\xbb\xbf#cloud-config\r\nruncmd: [a]\r\n", None),
+        (b"#!/bin/sh\n\t: [", None),
+        (b"---\n#cloud-config\nruncmd: [a]\n", "cloud-init will ignore it"),
+        (b"#cloud-config\nruncmd:\n\t- a\n", "not valid YAML, near its line 3"),
+        (b"#cloud-config\nhostname: caf\xe9\n", "not valid YAML"),
+        pytest.param(b"#cloud-config\n" + b"[" * 10**6, "not valid YAML", id="deep"),
+    ],
+)
+def test_user_data_that_cloud_init_would_pass_over_is_warned_of(data, expected):
+    text = guest("image: disk.img, user_data: cloud", rest="configs: {cloud: {file: cloud.yaml}}")
+    found = warnings(text, FILES | {"cloud.yaml": data})
+    assert [expected in warning for warning in found] == [True] * bool(expected)
+
+
 def test_an_override_that_names_another_file_drops_the_checksum():
     base = guest(f"image: {{source: 'https://example.test/a', checksum: 'sha256:{DIGEST}'}}")
     files = FILES | {"compose.override.yaml": guest("image: disk.img")}

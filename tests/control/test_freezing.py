@@ -178,7 +178,7 @@ def test_a_failed_resume_leaves_it_suspended_and_the_next_goes_elsewhere():
 
 
 @pytest.mark.parametrize("stage", ["suspending", "suspended", "resuming"])
-@pytest.mark.parametrize("change", ["down", "scale", "update"])
+@pytest.mark.parametrize("change", ["down", "stop", "scale", "update"])
 def test_what_ends_a_guest_leaves_no_saved_memory(stage, change):
     cluster = Guests("ss", guest())
     cluster.do(freezing.suspend, "app")
@@ -188,10 +188,15 @@ def test_what_ends_a_guest_leaves_no_saved_memory(stage, change):
         cluster.do(freezing.resume, "app")
     if change == "down":
         cluster.do(apps.remove, "app")
+    elif change == "stop":
+        cluster.do(apps.stop, "app")
+        cluster.advance(30)
+        assert not cluster.saved()
+        cluster.do(apps.start, "app")
     else:
         cluster.submit(guest(replicas=0) if change == "scale" else guest(image="v2"))
     cluster.advance(30)
-    assert len(cluster.state.tasks) == len(cluster.running("vm")) == (change == "update")
+    assert len(cluster.state.tasks) == len(cluster.running("vm")) == (change in ("update", "stop"))
     assert not cluster.saved()
 
 

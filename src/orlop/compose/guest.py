@@ -2,8 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 
+import yaml
 from msgspec.structs import replace
 
 from orlop.compose import files, support
@@ -12,12 +14,25 @@ from orlop.compose.project import Project
 from orlop.compose.tree import Map
 from orlop.model.container import ContainerOptions
 from orlop.model.errors import Invalid
-from orlop.model.guest import USER_DATA, Asset, Guest, check_checksum, check_guest, check_url, is_url
+from orlop.model.guest import (
+    USER_DATA,
+    Asset,
+    Guest,
+    as_unix_text,
+    check_checksum,
+    check_guest,
+    check_url,
+    is_url,
+)
 from orlop.model.guest_rules import check_disks, check_size
+from orlop.model.limits import MAX_NESTING
 from orlop.model.spec import File, HealthCheck, Limits, TaskSpec
 
 _USUAL_MEMORY_BYTES = 512 * 2**20
 _USUAL_GRACE_S = 60.0  # An operating system takes longer to stop than a program.
+_KNOWN_TO_CLOUD_INIT = re.compile(
+    rb"#(!|cloud-|include|part-handler|# template:)|content-type:|mime-version:|\x1f\x8b", re.IGNORECASE
+)
 _ASSETS = ("image", "kernel", "initrd")
 _COMMAND_KEYS = ("command", "entrypoint", "post_start", "pre_stop")
 
@@ -60,6 +75,32 @@ def as_guest(task: TaskSpec, service: Map, extension: Map, project: Project, rep
         with report.catching(at):
             check()
     return task
+
+
+def warn_about_user_data(
+    task: TaskSpec, extension: Map, contents: Mapping[str, bytes], report: Report
+) -> None:
+    """cloud-init tells only its own log of these, in a guest that then lets nobody in."""
+    given = b"".join(contents.get(file.content, b"") for file in task.files if file.target == USER_DATA)
+    data, at = as_unix_text(given).lstrip(), extension.map("vm").at("user_data")
+    if data and not _KNOWN_TO_CLOUD_INIT.match(data):
+        report.warn(
+            at, "cloud-init will ignore it", "Its first line must be #cloud-config, or #! for a script."
+        )
+    elif data.startswith(b"#cloud-config"):
+        try:
+            _parse(data)
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            report.warn(at, f"is not valid YAML{f', near its line {mark.line + 1}' if mark else ''}")
+
+
+def _parse(data: bytes) -> None:
+    depth = 0
+    for event in yaml.parse(data, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_NESTING:  # The parser slows down with each level.
+            raise yaml.YAMLError
 
 
 def _refuse_what_cannot_be(task: TaskSpec, service: Map, report: Report) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from orlop.compose import networking, policies, storage, support
 from orlop.compose.build import Build, build_of
 from orlop.compose.extension import extension_of
+from orlop.compose.guest import warn_about_user_data
 from orlop.compose.problems import Problem, Report, quote
 from orlop.compose.project import Project
 from orlop.compose.task import durations, task_of
@@ -62,6 +63,9 @@ def translate(project: Project, *, local: bool) -> Translation:
     }
     used = {file.content for spec in specs.values() for file in spec.task.files}
     contents = storage.contents(used, project.model, report)
+    for name, spec in specs.items():
+        if spec.task.guest:
+            warn_about_user_data(spec.task, extension_of(services[name]), contents, report)
     report.raise_errors()
     app = AppSpec(project.name, storage.join_written_folders(tuple(specs.values()), project.directory))
     return Translation(

@@ -83,6 +83,8 @@ def _wind_down(state: State, service: Service) -> None:
     is_removed = service.intent is Intent.REMOVED
     needed_by = _live_dependant(state, service)
     for task in list(state.tasks_of[service.id]):
+        if task.is_saved and not is_removed:
+            dismiss(state, task, "the service was stopped")  # Or it would hold on to its disks.
         if task.finished and not is_removed:
             continue
         if not (needed_by and may_be_running(task)):

@@ -1,5 +1,6 @@
 """What a virtual machine boots. Its cores and memory are the task's limits, and its disks are its volumes."""
 
+import codecs
 import re
 from urllib.parse import urlsplit
 
@@ -56,6 +57,16 @@ class Guest(_Part, frozen=True):
 
 def is_url(source: str) -> bool:
     return source.lower().startswith(("http://", "https://"))
+
+
+def as_unix_text(data: bytes) -> bytes:
+    """cloud-init goes by the first line, and passes over in silence what begins with a byte order mark."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data  # It may be compressed.
+    return text.replace("\r\n", "\n").encode()
 
 
 def check_checksum(checksum: str) -> None:

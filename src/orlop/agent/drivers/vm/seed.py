@@ -5,7 +5,6 @@ so that neither can override the other.
 """
 
 import base64
-import codecs
 import io
 import json
 import posixpath
@@ -15,7 +14,7 @@ from shlex import quote
 
 from orlop.agent.drivers.base import GuestLink, Launch
 from orlop.agent.drivers.vm.definition import serial_of
-from orlop.model.guest import USER_DATA
+from orlop.model.guest import USER_DATA, as_unix_text
 from orlop.model.spec import File, Mount
 
 try:
@@ -82,22 +81,12 @@ def contents(launch: Launch, instance_id: str) -> dict[str, bytes]:
     given = [launch.contents[file.content] for file in launch.spec.files if file.target == USER_DATA]
     files = {
         "meta-data": json.dumps({"instance-id": instance_id, "local-hostname": hostname_of(launch)}).encode(),
-        "user-data": _as_unix_text(b"".join(given)),
+        "user-data": as_unix_text(b"".join(given)),
         "vendor-data": _script(launch).encode(),
     }
     if launch.guest:
         files["network-config"] = json.dumps(_network(launch.guest)).encode()
     return files
-
-
-def _as_unix_text(data: bytes) -> bytes:
-    """cloud-init goes by the first line, and passes over in silence what begins with a byte order mark."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data  # It may be compressed.
-    return text.replace("\r\n", "\n").encode()
 
 
 def _network(link: GuestLink) -> dict[str, object]:
