@@ -57,7 +57,8 @@ class Leader:
 
     @property
     def is_at_rest(self):
-        return self.is_open and not (self._is_ahead or self._commands or self._reports)
+        is_busy = self._is_ahead or self._commands or self._reports
+        return self.is_open and not is_busy and self.paused_until <= self._clock.now
 
     def read(self, query):
         if not self._is_ahead:
