@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks._peers import placing, running
 from benchmarks._peers.kubernetes import Kubernetes
 from benchmarks._peers.nomad import Nomad
-from benchmarks._peers.orlop import Orlop
+from benchmarks._peers.orlop import Orlop, OrlopOnZooKeeper
 from benchmarks._peers.placing import Figures
 from benchmarks._peers.scheduler import PROGRAMS, Scheduler
 from benchmarks._report import Report, options
@@ -66,7 +66,9 @@ class Comparison:
             self.report.figure(f"Orlop's {unit}", ratio, f"times that of {best}", digits=3, **target)
 
     def batch(self) -> None:
-        sides = on(placing.rate, Orlop, Nomad, Kubernetes, nodes=5_000, services=100, replicas=100)
+        sides = on(
+            placing.rate, Orlop, OrlopOnZooKeeper, Nomad, Kubernetes, nodes=5_000, services=100, replicas=100
+        )
         found = self.measure("10,000 tasks in services of 100 onto 5,000 nodes", sides)
         self.hold(found, RATE, ["Nomad", "Kubernetes"], at_least=20)
         self._batch_rate = found.get("Orlop", {}).get(RATE, 0)

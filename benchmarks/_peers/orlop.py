@@ -7,6 +7,7 @@ import sys
 from benchmarks._peers.scheduler import Scheduler, each, until
 from orlop.model.spec import AppSpec, Deployment, ServiceSpec, TaskSpec
 from orlop.model.views import DeployRequest
+from tests.lab.zookeeper import Ensemble
 
 _TASK = TaskSpec(image="web", reservations={"cpu": 0.1, "memory": 64 * 2**20})
 _ORLOP = sys.executable, "-m", "orlop"
@@ -88,3 +89,15 @@ class Orlop(Scheduler):
         assert self._crowd and self._crowd.stdout
         async with asyncio.timeout(900):
             assert await self._crowd.stdout.readline(), "the agents have quit"
+
+
+class OrlopOnZooKeeper(Orlop):
+    """One server and one member, which syncs its log. More of either would only share the same cores."""
+
+    name = "Orlop on ZooKeeper"
+
+    async def start(self, nodes: int) -> None:
+        ensemble = Ensemble(self.folder).__enter__()
+        self.server_flags = "--store", ensemble.url("/orlop")
+        self.processes.append(ensemble.members[0].process)
+        await super().start(nodes)

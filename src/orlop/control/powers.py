@@ -18,7 +18,7 @@ _HARMLESS_VALUES = {
     "log_driver": ("json-file", "local", "none"),
     "security_opt": ("no-new-privileges", "no-new-privileges:true", "no-new-privileges=true"),
 }
-_NODES_NETWORKS = ("host", "bridge", "podman", "docker_gwbridge", "ingress")
+_NODES_NETWORKS = ("host", "bridge", "podman", "docker_gwbridge", "ingress", "00-orlop")
 _CONTAINED_DRIVERS = ("docker", "vm")
 _NO_OPTIONS = ContainerOptions()
 
@@ -62,8 +62,8 @@ def _network_powers(task: TaskSpec) -> Iterator[str]:
     for network in task.networks:
         if network.driver not in ("", "bridge", "overlay") or network.driver_options:
             yield f"the driver settings of network {network.name}"
-        elif network.external and (network.name in _NODES_NETWORKS or "orlop" in network.name):
-            yield f"the node's network {network.name}"  # Or another app's, under its name on the engine.
+        elif network.external and network.name in _NODES_NETWORKS:
+            yield f"the node's network {network.name}"
 
 
 def _reach(mount: Mount) -> str:
