@@ -26,7 +26,9 @@ export function scaleButton(service) {
       ),
       async run(form) {
         const wanted = Number(form.get("replicas"));
-        const changes = await request("POST", url`/apps/${app}/scale`, { body: { replicas: { [name]: wanted } } });
+        const changes = await request("POST", url`/apps/${app}/scale`, {
+          body: { replicas: { [name]: wanted } },
+        });
         return withNotes(`${app}/${name} is being scaled to ${plural(wanted, "replica")}.`, changes);
       },
     });
@@ -44,7 +46,9 @@ export function rollbackButton(service, revision) {
       verb: "Roll back",
       content: h("p", `Its tasks will be replaced by those of ${target}, as in a rolling update.`),
       async run() {
-        const changes = await request("POST", url`/apps/${app}/services/${name}/rollback`, { body: { revision } });
+        const changes = await request("POST", url`/apps/${app}/services/${name}/rollback`, {
+          body: { revision },
+        });
         return withNotes(`${app}/${name} is being rolled back.`, changes);
       },
     });
@@ -69,12 +73,25 @@ export function nodeButtons({ name, availability, tasks }) {
     );
   return [
     availability === "active"
-      ? offer("Cordon", "cordoned", "is cordoned", h("p", "It will get no new tasks. Those that it has stay."))
+      ? offer(
+          "Cordon",
+          "cordoned",
+          "is cordoned",
+          h("p", "It will get no new tasks. Those that it has stay."),
+        )
       : offer("Uncordon", "active", "takes tasks again", h("p", "It will take new tasks again.")),
     availability !== "draining" &&
       offer("Drain", "draining", "is being drained", [
-        h("p", `It has ${plural(tasks, "task")}. Each moves away once its successor is ready. Jobs are left to finish.`),
-        h("label.check", h("input", { type: "checkbox", name: "stop_pinned" }), "Also stop tasks whose data is here"),
+        h(
+          "p",
+          `It has ${plural(tasks, "task")}. Each moves away once its successor is ready. `,
+          "Jobs are left to finish.",
+        ),
+        h(
+          "label.check",
+          h("input", { type: "checkbox", name: "stop_pinned" }),
+          "Also stop tasks whose data is here",
+        ),
       ]),
   ];
 }

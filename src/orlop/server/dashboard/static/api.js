@@ -41,7 +41,7 @@ export async function request(method, path, options) {
   return (await open(method, path, options)).json();
 }
 
-/** What the server last said at a path, as `{data, error}`. It is asked again for as long as a page uses it. */
+/** What the server last said at a path, as `{data, error}`. It is kept fresh while a page uses it. */
 export function live(path) {
   if (!asked.has(path)) asked.set(path, { dueAt: 0 });
   const entry = asked.get(path);
@@ -60,7 +60,10 @@ async function load(path, entry) {
   }
   // The slower an answer, the less often it is asked for, so a busy server is not made busier.
   const now = performance.now();
-  Object.assign(entry, { busy: false, dueAt: entry.stale ? 0 : now + Math.max(REFRESH_MS, 10 * (now - began)) });
+  Object.assign(entry, {
+    busy: false,
+    dueAt: entry.stale ? 0 : now + Math.max(REFRESH_MS, 10 * (now - began)),
+  });
   for (const [other, { usedAt }] of asked) if (usedAt < now - 60_000) asked.delete(other);
   redraw();
 }

@@ -15,10 +15,12 @@ const COUNTS = ["replicas", "ready", "completed", "running", "outdated", "failed
 
 const idOf = (service) => `${service.app}/${service.name}`;
 const rank = (service) => WORST_FIRST.indexOf(parts.tone(service.state));
-const wordsOf = (service) => `${idOf(service)} ${service.state} ${service.image} ${service.owner}`.toLowerCase();
+const wordsOf = (service) =>
+  `${idOf(service)} ${service.state} ${service.image} ${service.owner}`.toLowerCase();
 
 function loadOf(services, resource) {
-  const sum = (find) => services.reduce((total, service) => total + (find(idOf(service))?.[resource] ?? 0), 0);
+  const sum = (find) =>
+    services.reduce((total, service) => total + (find(idOf(service))?.[resource] ?? 0), 0);
   const isMeasured = services.some((service) => idOf(service) in cluster.usage.services);
   const used = isMeasured ? sum((id) => cluster.usage.services[id]) : undefined;
   return { reserved: sum((id) => reservations().get(id)), used };
@@ -36,7 +38,9 @@ function loadColumn(resource, servicesOf) {
 
 /** Each app as if it were one service, in the state of its worst. */
 const appRows = derived((query, only) => {
-  const chosen = new Set(matching(only ? unsettled() : sortedServices(), query, wordsOf).map((service) => service.app));
+  const chosen = new Set(
+    matching(only ? unsettled() : sortedServices(), query, wordsOf).map((service) => service.app),
+  );
   return [...chosen].map((name) => {
     const services = apps().get(name);
     const lasting = services.filter((service) => !service.one_off);
@@ -60,7 +64,10 @@ export function appsPage() {
     loadColumn("memory", (app) => app.services),
     { title: "Owner", cell: (app) => app.owner, sortBy: (app) => app.owner, class: "dim" },
   ];
-  const only = parts.chooser("Show", "only", [["", "All apps"], ["unsettled", "Rolling out or in trouble"]]);
+  const only = parts.chooser("Show", "only", [
+    ["", "All apps"],
+    ["unsettled", "Rolling out or in trouble"],
+  ]);
   const none = apps().size
     ? parts.empty("No app matches.")
     : parts.empty("Nothing is deployed.", "Run ", h("code", "orlop up"), " beside a Compose file.");
@@ -104,7 +111,10 @@ export function appPage(app) {
 
 export function servicePage(app, name) {
   const service = cluster.services.get(`${app}/${name}`);
-  const crumbs = [["#/apps", "Apps"], [to.app(app), app]];
+  const crumbs = [
+    ["#/apps", "Apps"],
+    [to.app(app), app],
+  ];
   if (!service) return [parts.header(name, { crumbs }), parts.empty("There is no such service.")];
   const detail = live(url`/apps/${app}/services/${name}?limit=${MOST_TASKS}`);
   const actions = [
@@ -115,13 +125,26 @@ export function servicePage(app, name) {
   return [
     parts.header(name, { crumbs, actions, beside: parts.badge(service.state) }),
     service.message && trouble(service),
-    h(".tiles", rollout(service), ["cpu", "memory", "gpu"].map((resource) => loadTile(service, resource))),
+    h(
+      ".tiles",
+      rollout(service),
+      ["cpu", "memory", "gpu"].map((resource) => loadTile(service, resource)),
+    ),
     parts.once(detail, ({ tasks, revisions, spec }) => [
       parts.card("Tasks", taskTable(tasks, { app, service: name })),
       h(
         ".columns",
-        parts.card("Revisions", h("ul.feed", revisions.toReversed().map((revision) => revisionItem(service, revision)))),
-        parts.card("Events", parts.once(live(url`/events?app=${app}&service=${name}&limit=8`), parts.eventList)),
+        parts.card(
+          "Revisions",
+          h(
+            "ul.feed",
+            revisions.toReversed().map((revision) => revisionItem(service, revision)),
+          ),
+        ),
+        parts.card(
+          "Events",
+          parts.once(live(url`/events?app=${app}&service=${name}&limit=8`), parts.eventList),
+        ),
       ),
       h("details.card", h("summary", "Spec"), h("pre", JSON.stringify(spec, null, 2))),
     ]),
@@ -135,12 +158,17 @@ function trouble(service) {
 }
 
 function rollout(service) {
-  const stage = ([kind, count, word]) => h("span.named", h("span.swatch.solid", { class: kind }), `${number(count)} ${word}`);
+  const stage = ([kind, count, word]) =>
+    h("span.named", h("span.swatch.solid", { class: kind }), `${number(count)} ${word}`);
   const about = [service.mode, service.image, ...service.ports].filter(Boolean).join(" · ");
   return h(
     ".tile.wide",
     h(".label", `Revision ${service.revision} · ${about}`),
-    h(".value", number(service.ready + service.completed), h("small", ` of ${plural(service.replicas, "replica")}`)),
+    h(
+      ".value",
+      number(service.ready + service.completed),
+      h("small", ` of ${plural(service.replicas, "replica")}`),
+    ),
     parts.progress(service),
     h(".flags.note", parts.stages(service).map(stage)),
   );
@@ -148,7 +176,8 @@ function rollout(service) {
 
 function loadTile(service, resource) {
   const { reserved, used } = loadOf([service], resource);
-  if (resource === "gpu") return reserved > 0 && parts.tile("GPU", [number(reserved), h("small", " reserved")]);
+  if (resource === "gpu")
+    return reserved > 0 && parts.tile("GPU", [number(reserved), h("small", " reserved")]);
   return parts.tile(
     resourceName(resource),
     used === undefined ? ["–", h("small", " not measured")] : [amount(resource, used), h("small", " used")],
@@ -161,7 +190,14 @@ function revisionItem(service, { number, created_at, author, image, note, curren
   return h(
     "li",
     { key: number },
-    h(".what", h("strong", `Revision ${number}`), h("span.dim", [image, note, author].filter(Boolean).map((text) => ` · ${text}`))),
+    h(
+      ".what",
+      h("strong", `Revision ${number}`),
+      h(
+        "span.dim",
+        [image, note, author].filter(Boolean).map((text) => ` · ${text}`),
+      ),
+    ),
     parts.ago(created_at),
     current ? h("span.badge.good", "current") : rollbackButton(service, number),
   );

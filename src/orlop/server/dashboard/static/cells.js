@@ -38,7 +38,14 @@ export function cells(nodes, look, zone, describe) {
   function onkeydown(event) {
     const columns = columnsOf(event.target);
     const at = nodes.findIndex((node) => node.name === pointed?.name);
-    const steps = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns, Home: -Infinity, End: Infinity };
+    const steps = {
+      ArrowLeft: -1,
+      ArrowRight: 1,
+      ArrowUp: -columns,
+      ArrowDown: columns,
+      Home: -Infinity,
+      End: Infinity,
+    };
     if (event.key === "Enter" && nodes[at]) location.hash = to.node(nodes[at].name);
     if (!(event.key in steps)) return;
     event.preventDefault();
@@ -59,7 +66,13 @@ export function cells(nodes, look, zone, describe) {
   });
   const place = index >= 0 && { left: `${pointed.x}px`, top: `${pointed.y}px`, "--pitch": `${pitch}px` };
   const sides = place && `${pointed.left ? "left" : ""} ${pointed.up ? "up" : ""}`;
-  const tip = place && h(".pointer", { style: place }, h(".tip", { class: sides }, h("div", describe(nodes[index], look).children)));
+  const tip =
+    place &&
+    h(
+      ".pointer",
+      { style: place },
+      h(".tip", { class: sides }, h("div", describe(nodes[index], look).children)),
+    );
   return h(".cells", canvas, h("div", { "aria-live": "polite" }, tip));
 }
 
@@ -78,7 +91,15 @@ function colours(element) {
 
 function paint(canvas, nodes, look, pitch, columns) {
   const colour = colours(canvas);
-  const state = JSON.stringify([cluster.version, look, nodes.length, nodes[0].name, columns, colour.theme, devicePixelRatio]);
+  const state = JSON.stringify([
+    cluster.version,
+    look,
+    nodes.length,
+    nodes[0].name,
+    columns,
+    colour.theme,
+    devicePixelRatio,
+  ]);
   if (painted.get(canvas) === state) return;
   painted.set(canvas, state);
   const [width, height] = [columns * pitch, Math.ceil(nodes.length / columns) * pitch];
@@ -103,9 +124,18 @@ function layers(node, { resource, app }) {
   if (node.condition !== "ready") return [[tone(node.condition), 1]];
   const { total, reserved, used = 0 } = load(node, resource);
   if (!total) return [["track", 1]];
-  if (!app) return [["track", 1], ["reserved", reserved / total], ["used", used / total, 0.36]];
+  if (!app)
+    return [
+      ["track", 1],
+      ["reserved", reserved / total],
+      ["used", used / total, 0.36],
+    ];
   const own = node.shares.filter((share) => share.app === app);
   const part = own.reduce((sum, share) => sum + (share[resource] ?? 0), 0) / total;
   // An app that reserves little must still be seen.
-  return [["track", 1], ["other", reserved / total], [`hue${hueOf(app)}`, own.length && Math.max(0.3, part)]];
+  return [
+    ["track", 1],
+    ["other", reserved / total],
+    [`hue${hueOf(app)}`, own.length && Math.max(0.3, part)],
+  ];
 }

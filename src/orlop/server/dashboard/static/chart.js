@@ -19,7 +19,8 @@ export function stepChart(title, points, from, until, { write, hue }) {
 
   function point(event) {
     const box = event.currentTarget.getBoundingClientRect();
-    pointer = event.type === "pointerleave" ? null : Math.max(0, Math.min(1, (event.clientX - box.left) / box.width));
+    pointer =
+      event.type === "pointerleave" ? null : Math.max(0, Math.min(1, (event.clientX - box.left) / box.width));
     redraw();
   }
 
@@ -27,11 +28,22 @@ export function stepChart(title, points, from, until, { write, hue }) {
   return h(
     "figure.chart",
     { key: title, class: hue },
-    h("figcaption", h("span", `${title} `, h("strong", write(valueAt(time)))), pointer !== null && when(time)),
+    h(
+      "figcaption",
+      h("span", `${title} `, h("strong", write(valueAt(time)))),
+      pointer !== null && when(time),
+    ),
     h(".scale", h("span", write(top)), h("span", write(0))),
     h(
       "svg",
-      { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label, onpointermove: point, onpointerleave: point },
+      {
+        viewBox: "0 0 100 100",
+        preserveAspectRatio: "none",
+        role: "img",
+        "aria-label": label,
+        onpointermove: point,
+        onpointerleave: point,
+      },
       h("path.grid", { d: "M0 0H100M0 50H100M0 100H100" }),
       h("path.area", { d: `${line}V100H0Z` }),
       h("path.step", { d: line }),

@@ -86,7 +86,7 @@ export function now() {
   return Date.now() / 1000 + skew;
 }
 
-/** Wraps a function of the cluster and of a few strings, so that it runs only when one of them has changed. */
+/** Wraps a function of the cluster and of a few strings, to run only when one of them has changed. */
 export function derived(compute) {
   let key, value;
   return (...strings) => {
@@ -104,7 +104,9 @@ export const sortedServices = derived(() =>
 
 export const apps = derived(() => Map.groupBy(sortedServices(), (service) => service.app));
 
-export const waiting = derived(() => sortedServices().filter((service) => service.state === "waiting" || (service.pending && service.message)));
+export const waiting = derived(() =>
+  sortedServices().filter((service) => service.state === "waiting" || (service.pending && service.message)),
+);
 
 export const unsettled = derived(() =>
   sortedServices().filter((service) => !service.one_off && !SETTLED_WELL.includes(service.state)),

@@ -30,7 +30,7 @@ export function notify(text) {
   redraw();
 }
 
-/** Asks before a change. `run` gets the form's fields, and returns what to say. A refusal keeps the form open. */
+/** Asks first. `run` gets the form's fields, and returns what to say. If it fails, the form stays. */
 export function confirm({ title, verb, content, danger, run }) {
   let problem, busy;
   async function onsubmit(event) {
@@ -76,5 +76,9 @@ function dialog(shown) {
   }
   const onmousedown = (event) => void (event.target === event.currentTarget && closeDialog());
   const after = (element, isNew) => isNew && element.showModal();
-  return h("dialog", { key: shown.key, "aria-label": shown.label, onclose, onmousedown, after }, shown.view());
+  return h(
+    "dialog",
+    { key: shown.key, "aria-label": shown.label, onclose, onmousedown, after },
+    shown.view(),
+  );
 }

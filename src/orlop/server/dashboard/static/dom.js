@@ -12,7 +12,11 @@ export function h(selector, ...children) {
   const props = first && first.constructor === Object && !first.tag ? children.shift() : {};
   const [tag, ...classes] = selector.split(".");
   const names = [...classes, props.class].filter(Boolean).join(" ");
-  return { tag: tag || "div", props: names ? { ...props, class: names } : props, children: flatten(children) };
+  return {
+    tag: tag || "div",
+    props: names ? { ...props, class: names } : props,
+    children: flatten(children),
+  };
 }
 
 function flatten(children) {

@@ -7,7 +7,11 @@ const PRICE = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFra
 const SMALL_PRICE = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 4 });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
-const RESOURCES = new Map([["cpu", "CPU"], ["memory", "Memory"], ["gpu", "GPU"]]);
+const RESOURCES = new Map([
+  ["cpu", "CPU"],
+  ["memory", "Memory"],
+  ["gpu", "GPU"],
+]);
 
 export const byName = new Intl.Collator("en", { numeric: true }).compare;
 
@@ -31,7 +35,11 @@ export function amount(resource, value) {
 
 /** With its unit, where nothing beside it says what it is. */
 export function quantity(resource, value) {
-  return resource === "cpu" ? plural(value, "core") : resource === "gpu" ? plural(value, "device") : amount(resource, value);
+  return resource === "cpu"
+    ? plural(value, "core")
+    : resource === "gpu"
+      ? plural(value, "device")
+      : amount(resource, value);
 }
 
 export function resourceName(resource) {
@@ -47,7 +55,11 @@ export function plural(count, noun) {
 }
 
 export function duration(seconds) {
-  for (const [unit, length] of [["d", 86400], ["h", 3600], ["m", 60]]) {
+  for (const [unit, length] of [
+    ["d", 86400],
+    ["h", 3600],
+    ["m", 60],
+  ]) {
     if (seconds >= 2 * length) return `${Math.floor(seconds / length)}${unit}`;
   }
   return `${Math.max(0, Math.round(seconds))}s`;

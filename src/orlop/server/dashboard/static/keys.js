@@ -44,7 +44,9 @@ export function showKeys() {
     [keys("←", "↑", "↓", "→"), "Move among the map's cells"],
     [keys("Esc"), "Close a dialog"],
   ];
-  showDialog("Keyboard", () => h(".body", h("h2", "Keyboard"), facts(rows), h(".actions", button("Close", closeDialog))));
+  showDialog("Keyboard", () =>
+    h(".body", h("h2", "Keyboard"), facts(rows), h(".actions", button("Close", closeDialog))),
+  );
 }
 
 const places = derived(() =>
@@ -60,7 +62,10 @@ export function showJump() {
   let [query, chosen] = ["", 0];
   function find() {
     const all = matching(places(), query, (place) => place.words);
-    return [...new Set([...all.filter((place) => place.words === query.toLowerCase()), ...all])].slice(0, MOST_FOUND);
+    return [...new Set([...all.filter((place) => place.words === query.toLowerCase()), ...all])].slice(
+      0,
+      MOST_FOUND,
+    );
   }
   function go(place) {
     closeDialog();
@@ -81,7 +86,12 @@ export function showJump() {
   const item = (place, index) =>
     h(
       "li",
-      { id: `place-${index}`, role: "option", "aria-selected": String(index === chosen), onclick: () => go(place) },
+      {
+        id: `place-${index}`,
+        role: "option",
+        "aria-selected": String(index === chosen),
+        onclick: () => go(place),
+      },
       h("span", place.name),
       h("span.dim", place.kind),
     );
@@ -90,8 +100,16 @@ export function showJump() {
   showDialog("Jump", () =>
     h(
       ".jump",
-      h("input", { ...aria, "aria-activedescendant": `place-${chosen}`, placeholder: label, oninput, onkeydown }),
-      find().length ? h("ul", { id: "places", role: "listbox" }, find().map(item)) : h(".empty.dim", "Nothing has that name."),
+      h("input", {
+        ...aria,
+        "aria-activedescendant": `place-${chosen}`,
+        placeholder: label,
+        oninput,
+        onkeydown,
+      }),
+      find().length
+        ? h("ul", { id: "places", role: "listbox" }, find().map(item))
+        : h(".empty.dim", "Nothing has that name."),
     ),
   );
 }

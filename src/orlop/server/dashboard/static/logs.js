@@ -28,8 +28,14 @@ export function logsPage() {
   const named = (names) => names.map((name) => [name, name]);
   const actions = [
     app && parts.filterBox("Filter lines"),
-    parts.chooser("App", "app", [["", "Choose an app"], ...named([...apps().keys()])], { service: "", task: "" }),
-    app && parts.chooser("Service", "service", [["", "All services"], ...named(services.map((s) => s.name))], { task: "" }),
+    parts.chooser("App", "app", [["", "Choose an app"], ...named([...apps().keys()])], {
+      service: "",
+      task: "",
+    }),
+    app &&
+      parts.chooser("Service", "service", [["", "All services"], ...named(services.map((s) => s.name))], {
+        task: "",
+      }),
     task && parts.button("All its tasks", () => setOptions({ task: "" })),
   ];
   const chosen = services.filter((one) => !service || one.name === service);
@@ -42,20 +48,34 @@ export function logsPage() {
   const path = url`/apps/${app}/logs?follow=true&` + queryOf({ service, task });
   if (stream?.path !== path) {
     stopLogs();
-    stream = { path, lines: [], state: "connecting", pinned: true, frozen: null, abort: new AbortController() };
+    stream = {
+      path,
+      lines: [],
+      state: "connecting",
+      pinned: true,
+      frozen: null,
+      abort: new AbortController(),
+    };
     follow(stream, Math.max(5, Math.min(200, Math.floor(SHOWN_LINES / tasks))));
   }
-  return [head(h("span.badge", { class: stream.state === "following" ? "good" : "quiet" }, stream.state)), pane(stream)];
+  return [
+    head(h("span.badge", { class: stream.state === "following" ? "good" : "quiet" }, stream.state)),
+    pane(stream),
+  ];
 }
 
 function tooMany(tasks, service) {
   const advice = service ? "Open one task's logs from the service's page." : "Choose a service.";
-  return parts.empty(`That is ${plural(tasks, "task")}, and at most ${number(MOST_TASKS)} are followed at once.`, advice);
+  return parts.empty(
+    `That is ${plural(tasks, "task")}, and at most ${number(MOST_TASKS)} are followed at once.`,
+    advice,
+  );
 }
 
 function appLinks() {
   if (!apps().size) return parts.empty("Nothing is deployed.");
-  const choice = (app) => h("a.button.named", { key: app, href: url`#/logs?app=${app}` }, parts.swatch(app), app);
+  const choice = (app) =>
+    h("a.button.named", { key: app, href: url`#/logs?app=${app}` }, parts.swatch(app), app);
   return h(".empty", h("strong", "Whose logs?"), h(".choices", [...apps().keys()].slice(0, 60).map(choice)));
 }
 
@@ -79,7 +99,15 @@ function pane(shown) {
     shown.problem && h(".callout.warn", sentence(shown.problem.message), " ", shown.problem.hint),
     h(
       ".log",
-      { key: shown.path, role: "log", "aria-live": "off", "aria-label": "Output", tabindex: 0, onscroll, after },
+      {
+        key: shown.path,
+        role: "log",
+        "aria-live": "off",
+        "aria-label": "Output",
+        tabindex: 0,
+        onscroll,
+        after,
+      },
       lines.length ? lines.map((line) => line.view) : h(".dim", none),
     ),
     shown.frozen && parts.button("Follow again", resume, { class: "resume primary" }),
@@ -91,7 +119,11 @@ async function follow(into, tail) {
   while (!signal.aborted) {
     const last = into.lines.at(-1);
     try {
-      const response = await open("GET", `${into.path}&tail=${tail}${last ? `&since=${last.time + 1e-6}` : ""}`, { signal });
+      const response = await open(
+        "GET",
+        `${into.path}&tail=${tail}${last ? `&since=${last.time + 1e-6}` : ""}`,
+        { signal },
+      );
       Object.assign(into, { state: "following", problem: null });
       redraw();
       await read(response.body.pipeThrough(new TextDecoderStream()).getReader(), into);
@@ -106,7 +138,7 @@ async function follow(into, tail) {
 
 async function read(reader, into) {
   let rest = "";
-  for (let part; !(part = await reader.read()).done; ) {
+  for (let part; !(part = await reader.read()).done;) {
     const texts = (rest + part.value).split("\n");
     rest = texts.pop();
     const lines = texts.slice(-KEPT_LINES).map((text) => lineFrom(JSON.parse(text)));
@@ -124,7 +156,12 @@ function lineFrom(line) {
     ".line",
     { key: ++serial, class: line.stream },
     h("span.dim", clock(line.time)),
-    h("span.source", { title: `${source} on ${line.node}` }, h("span.swatch", { class: `hue${hue}` }), source),
+    h(
+      "span.source",
+      { title: `${source} on ${line.node}` },
+      h("span.swatch", { class: `hue${hue}` }),
+      source,
+    ),
     h("span.text", text),
   );
   return { time: line.time, words: `${source} ${text}`.toLowerCase(), view };

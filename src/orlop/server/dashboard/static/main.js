@@ -37,7 +37,9 @@ function view() {
   const title = names.join("/") || SECTIONS.find(([path]) => path === section)?.[1];
   document.title = session.current && title ? `${title} · Orlop` : "Orlop";
   if (!session.current) return signInPage();
-  const page = cluster.loaded ? (PAGES.get(section)?.[names.length] ?? missingPage) : () => h(".empty.dim", "Loading…");
+  const page = cluster.loaded
+    ? (PAGES.get(section)?.[names.length] ?? missingPage)
+    : () => h(".empty.dim", "Loading…");
   const stale = cluster.loaded ? "This is how things last stood. Trying again…" : "Trying again…";
   return [
     button("Skip to the page", focusTitle, { class: "skip" }),
@@ -45,7 +47,8 @@ function view() {
     h(
       "main",
       { key: route.path.join("/"), after: (_, isNew) => isNew && arrive() },
-      cluster.trouble && h(".callout.bad", { role: "alert" }, h("strong", sentence(cluster.trouble)), ` ${stale}`),
+      cluster.trouble &&
+        h(".callout.bad", { role: "alert" }, h("strong", sentence(cluster.trouble)), ` ${stale}`),
       page(...names),
     ),
     overlays(),
@@ -80,7 +83,12 @@ function sidebar(current) {
   const nextTheme = THEMES[(THEMES.indexOf(theme) + 1) % THEMES.length];
   return h(
     "aside",
-    h(".brand", h("img", { src: "ui/icon.svg", alt: "", width: 26, height: 26 }), "Orlop", h("small", live("/cluster").data?.version)),
+    h(
+      ".brand",
+      h("img", { src: "ui/icon.svg", alt: "", width: 26, height: 26 }),
+      "Orlop",
+      h("small", live("/cluster").data?.version),
+    ),
     h("button.jump-button", { onclick: showJump }, "Jump to…", h("kbd", "/")),
     h("nav", { "aria-label": "Pages" }, SECTIONS.map(item)),
     h(

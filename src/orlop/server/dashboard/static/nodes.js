@@ -17,7 +17,8 @@ function loadColumn(resource) {
     const figure = `${percent(found.reserved, found.total)} of ${amount(resource, found.total)}`;
     return found.total > 0 && h(".gauge", gauge, h("span.figure", figure));
   }
-  const sortBy = (node) => (node.resources[resource] ? (node.reserved[resource] ?? 0) / node.resources[resource] : -1);
+  const sortBy = (node) =>
+    node.resources[resource] ? (node.reserved[resource] ?? 0) / node.resources[resource] : -1;
   return { title: resourceName(resource), cell, sortBy };
 }
 
@@ -54,8 +55,15 @@ export function nodePage(name) {
     parts.header(name, { crumbs, beside: parts.badge(node.condition), actions: nodeButtons(node) }),
     node.problem && h(".callout.warn", `It takes no new work: ${node.problem}`),
     node.availability === "draining" && drain(name),
-    h(".tiles", resources.map((resource) => parts.loadTile(resource, load(node, resource)))),
-    parts.card("Tasks", parts.once(tasks, (found) => taskTable(found, { node: name })), h("span.dim", number(node.tasks))),
+    h(
+      ".tiles",
+      resources.map((resource) => parts.loadTile(resource, load(node, resource))),
+    ),
+    parts.card(
+      "Tasks",
+      parts.once(tasks, (found) => taskTable(found, { node: name })),
+      h("span.dim", number(node.tasks)),
+    ),
     h(
       ".columns",
       parts.card("About", about(node)),
@@ -67,7 +75,8 @@ export function nodePage(name) {
 function about(node) {
   const chips = (items) => items.map((item) => h("code.chip", item));
   const shownAbove = /^(pool: [^,]*|\S+: .* of .* reserved)$/;
-  const notes = live(url`/nodes/${node.name}/why`).data?.details.filter((line) => !shownAbove.test(line)) ?? [];
+  const notes =
+    live(url`/nodes/${node.name}/why`).data?.details.filter((line) => !shownAbove.test(line)) ?? [];
   return parts.facts([
     ["Pool", node.pool],
     ["Role", node.role],
@@ -77,7 +86,14 @@ function about(node) {
     ["Drivers", chips(node.drivers)],
     ["Labels", chips(Object.entries(node.labels).map(([key, value]) => `${key}=${value}`))],
     ["GPUs", node.gpus.length && parts.devices(node.gpus)],
-    ["Notes", notes.length && h("ul.lines", notes.map((line) => h("li", line)))],
+    [
+      "Notes",
+      notes.length &&
+        h(
+          "ul.lines",
+          notes.map((line) => h("li", line)),
+        ),
+    ],
   ]);
 }
 
@@ -85,12 +101,20 @@ function drain(name) {
   const found = live(url`/nodes/${name}/drain`).data;
   if (!found) return null;
   const { moving, jobs, pinned, stuck } = found;
-  if (!(moving.length || jobs.length || pinned.length)) return h(".callout.good", h("strong", "Drained."), " No task runs here.");
+  if (!(moving.length || jobs.length || pinned.length))
+    return h(".callout.good", h("strong", "Drained."), " No task runs here.");
   const lines = [
     moving.length && `${plural(moving.length, "task")} still to move`,
     jobs.length && `${plural(jobs.length, "job")} left to finish`,
     pinned.length && `Staying, because their data is here: ${pinned.map(taskName).join(", ")}`,
     ...Object.entries(stuck).map(([service, cause]) => `${service} cannot move yet: ${cause}`),
   ];
-  return h(".callout.busy", h("strong", "Draining."), h("ul.lines", lines.filter(Boolean).map((line) => h("li", sentence(line)))));
+  return h(
+    ".callout.busy",
+    h("strong", "Draining."),
+    h(
+      "ul.lines",
+      lines.filter(Boolean).map((line) => h("li", sentence(line))),
+    ),
+  );
 }

@@ -8,11 +8,15 @@ import { option, setOptions, to } from "./route.js";
 export const HUES = 10;
 const TONES = {
   good: "ready running healthy leader",
-  busy: "starting updating assigned preparing rolling-back draining stopping removing booting pausing unpausing suspending resuming",
+  busy:
+    "starting updating assigned preparing rolling-back draining stopping removing " +
+    "booting pausing unpausing suspending resuming",
   warn: "waiting pending suspect degraded restarting rolled-back impaired",
   bad: "failed lost unhealthy down",
 };
-const TONE_OF = new Map(Object.entries(TONES).flatMap(([tone, all]) => all.split(" ").map((one) => [one, tone])));
+const TONE_OF = new Map(
+  Object.entries(TONES).flatMap(([tone, all]) => all.split(" ").map((one) => [one, tone])),
+);
 
 export function tone(state) {
   return TONE_OF.get(state) ?? "quiet";
@@ -47,7 +51,12 @@ export function link(href, ...content) {
 }
 
 export function serviceLink({ app, name }) {
-  return h("a.named", { href: to.service(app, name) }, swatch(app), h("span", h("span.dim", `${app}/`), name));
+  return h(
+    "a.named",
+    { href: to.service(app, name) },
+    swatch(app),
+    h("span", h("span.dim", `${app}/`), name),
+  );
 }
 
 export function button(label, onclick, props = {}) {
@@ -87,7 +96,10 @@ export function tile(label, value, ...below) {
 
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => value && value.length !== 0);
-  return h("dl.facts", known.map(([name, value]) => [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.facts",
+    known.map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 }
 
 export function ago(time) {
@@ -129,7 +141,11 @@ export function devices(shares) {
     ".devices",
     shares.map((share, index) => {
       const title = `GPU ${index}: ${percent(share, 1)} reserved`;
-      return h(".meter", { role: "img", "aria-label": title, title }, h(".reserved", { style: { width: width(share, 1) } }));
+      return h(
+        ".meter",
+        { role: "img", "aria-label": title, title },
+        h(".reserved", { style: { width: width(share, 1) } }),
+      );
     }),
   );
 }
@@ -148,7 +164,10 @@ export function stages(service) {
 
 export function progress(service) {
   const parts = stages(service);
-  const whole = Math.max(service.replicas, parts.reduce((sum, [, count]) => sum + count, 0));
+  const whole = Math.max(
+    service.replicas,
+    parts.reduce((sum, [, count]) => sum + count, 0),
+  );
   const done = service.ready + service.completed;
   const title = parts.map(([, count, word]) => `${number(count)} ${word}`).join(", ") || "no tasks";
   const aria = { "aria-valuenow": done, "aria-valuemax": service.replicas, "aria-valuetext": title };
@@ -165,7 +184,13 @@ export function progress(service) {
 
 export function filterBox(placeholder) {
   const oninput = (event) => setOptions({ q: event.target.value });
-  return h("input.filter", { type: "search", placeholder, "aria-label": placeholder, value: option("q"), oninput });
+  return h("input.filter", {
+    type: "search",
+    placeholder,
+    "aria-label": placeholder,
+    value: option("q"),
+    oninput,
+  });
 }
 
 /** A menu that sets one option of the route. Choices are `[value, text]`. */
@@ -189,7 +214,13 @@ export function eventList(events) {
     h(
       "li",
       { key: event.id },
-      h(".what", eventSubject(event), " ", event.message, event.author && h("span.dim", ` · ${event.author}`)),
+      h(
+        ".what",
+        eventSubject(event),
+        " ",
+        event.message,
+        event.author && h("span.dim", ` · ${event.author}`),
+      ),
       ago(event.time),
     );
   return h("ul.feed", events.toReversed().map(row));

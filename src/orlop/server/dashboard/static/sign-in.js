@@ -42,7 +42,11 @@ export function signInPage() {
       h("img", { src: "ui/icon.svg", alt: "", width: 44, height: 44 }),
       h("h1", "Sign in to Orlop"),
       h("p.dim", "Run ", h("code", "orlop ui"), " to be signed in at once, or paste your token."),
-      h("label.field", "Token", h("input", { name: "token", type: "password", autocomplete: "off", required: true, after })),
+      h(
+        "label.field",
+        "Token",
+        h("input", { name: "token", type: "password", autocomplete: "off", required: true, after }),
+      ),
       said && h("p.problem", { role: "alert" }, said),
       h("button.primary", "Sign in"),
     ),

@@ -12,9 +12,20 @@ export function table(columns, rows, keyOf) {
   const shown = columns.filter(Boolean);
   const [first, last, footer] = paging(rows.length);
   const row = (item) =>
-    h("tr", { key: keyOf(item) }, shown.map((column) => h("td", { class: column.class }, column.cell(item))));
+    h(
+      "tr",
+      { key: keyOf(item) },
+      shown.map((column) => h("td", { class: column.class }, column.cell(item))),
+    );
   return [
-    h(".scroll", h("table", h("thead", h("tr", shown.map(heading))), h("tbody", sorted(shown, rows).slice(first, last).map(row)))),
+    h(
+      ".scroll",
+      h(
+        "table",
+        h("thead", h("tr", shown.map(heading))),
+        h("tbody", sorted(shown, rows).slice(first, last).map(row)),
+      ),
+    ),
     footer,
   ];
 }
@@ -25,13 +36,16 @@ export function paging(count, each = PAGE_ROWS) {
   if (pages <= 1) return [0, count, null];
   const page = Math.max(0, Math.min(pages - 1, Math.floor(Number(option("page"))) || 0));
   const [first, last] = [page * each, Math.min(count, (page + 1) * each)];
-  const turn = (label, to) => button(label, () => setOptions({ page: to }), { disabled: to < 0 || to >= pages });
+  const turn = (label, to) =>
+    button(label, () => setOptions({ page: to }), { disabled: to < 0 || to >= pages });
   const where = h("span.dim", `${number(first + 1)}–${number(last)} of ${number(count)}`);
   return [first, last, h(".paging", where, turn("Previous", page - 1), turn("Next", page + 1))];
 }
 
 function order(column) {
-  return option("sort") === column.title ? "ascending" : option("sort") === `-${column.title}` && "descending";
+  return option("sort") === column.title
+    ? "ascending"
+    : option("sort") === `-${column.title}` && "descending";
 }
 
 function heading(column) {

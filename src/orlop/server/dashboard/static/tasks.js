@@ -12,7 +12,9 @@ import { table } from "./table.js";
 export const MOST_TASKS = 500;
 
 function stateOf(task) {
-  return task.state === "running" && ["starting", "unhealthy"].includes(task.health) ? task.health : task.state;
+  return task.state === "running" && ["starting", "unhealthy"].includes(task.health)
+    ? task.health
+    : task.state;
 }
 
 /** `scope` is `{node}` or `{app, service}`. */
@@ -37,10 +39,19 @@ export function taskTable(tasks, scope) {
     },
     { title: "Task", cell: taskName, sortBy: taskName },
     { title: "State", cell: (task) => parts.badge(stateOf(task)), sortBy: stateOf },
-    other === "node" && { title: "Node", cell: (task) => parts.nodeLink(task.node), sortBy: (task) => task.node ?? "" },
+    other === "node" && {
+      title: "Node",
+      cell: (task) => parts.nodeLink(task.node),
+      sortBy: (task) => task.node ?? "",
+    },
     useColumn("cpu"),
     useColumn("memory"),
-    { title: "For", cell: (task) => duration(now() - task.since), sortBy: (task) => -task.since, class: "number" },
+    {
+      title: "For",
+      cell: (task) => duration(now() - task.since),
+      sortBy: (task) => -task.since,
+      class: "number",
+    },
     { title: "Revision", cell: (task) => task.revision, sortBy: (task) => task.revision, class: "number" },
     text("Restarts", (task) => task.attempt || "", { sortBy: (task) => task.attempt, class: "number" }),
     text("GPUs", (task) => task.gpus.join(", ")),
@@ -49,7 +60,10 @@ export function taskTable(tasks, scope) {
     { title: h("span.unseen", "Actions"), cell: taskActions, class: "buttons" },
   ];
   const cut = `These are the first ${number(MOST_TASKS)}. All are listed by `;
-  return [table(columns, tasks, (task) => task.id), tasks.length >= MOST_TASKS && h(".paging.dim", cut, h("code", "orlop ps"))];
+  return [
+    table(columns, tasks, (task) => task.id),
+    tasks.length >= MOST_TASKS && h(".paging.dim", cut, h("code", "orlop ps")),
+  ];
 }
 
 function taskActions(task) {
@@ -83,8 +97,21 @@ export function reasons({ details, waiting }) {
   const nearest = waiting?.nearest;
   return parts.facts([
     ["Turned away", waiting?.rejections.length && h(".rejections", waiting.rejections.map(rejection))],
-    ["Nearest miss", nearest && [parts.link(to.node(nearest.node), nearest.node), ` ${nearest.obstacles.map((one) => one.text).join(" and ")}`]],
+    [
+      "Nearest miss",
+      nearest && [
+        parts.link(to.node(nearest.node), nearest.node),
+        ` ${nearest.obstacles.map((one) => one.text).join(" and ")}`,
+      ],
+    ],
     ["To make it fit", waiting?.fixes.map((fix) => h("div", sentence(fix)))],
-    ["Details", rest.length && h("ul.lines", rest.map((line) => h("li", line)))],
+    [
+      "Details",
+      rest.length &&
+        h(
+          "ul.lines",
+          rest.map((line) => h("li", line)),
+        ),
+    ],
   ]);
 }

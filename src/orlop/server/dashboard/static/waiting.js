@@ -17,7 +17,8 @@ export function waitingPage() {
   const services = matching(waiting(), option("q"), (s) => `${s.app}/${s.name} ${s.message}`.toLowerCase());
   const tasks = services.reduce((sum, service) => sum + service.pending, 0);
   const [first, last, footer] = paging(services.length, ON_A_PAGE);
-  const beside = services.length > 0 && h("span.dim", `${plural(tasks, "task")} of ${plural(services.length, "service")}`);
+  const beside =
+    services.length > 0 && h("span.dim", `${plural(tasks, "task")} of ${plural(services.length, "service")}`);
   return [
     parts.header("Waiting", { beside, actions: parts.filterBox("Filter by name or reason") }),
     services.slice(first, last).map(waitCard),
@@ -25,7 +26,10 @@ export function waitingPage() {
     !services.length &&
       (waiting().length
         ? parts.empty("No waiting service matches.")
-        : parts.empty("Nothing is waiting.", "Work that no node can take shows here, with what would make it fit.")),
+        : parts.empty(
+            "Nothing is waiting.",
+            "Work that no node can take shows here, with what would make it fit.",
+          )),
   ];
 }
 
@@ -35,7 +39,11 @@ function waitCard(service) {
   return h(
     "section.card.wait",
     { key: `${app}/${name}` },
-    h(".card-head", h("h2", parts.serviceLink(service)), h(".actions", parts.progress(service), scaleButton(service))),
+    h(
+      ".card-head",
+      h("h2", parts.serviceLink(service)),
+      h(".actions", parts.progress(service), scaleButton(service)),
+    ),
     !why?.waiting?.rejections.length && h("p", sentence(service.message)),
     why && reasons(why),
   );
