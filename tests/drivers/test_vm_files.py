@@ -96,6 +96,7 @@ def test_no_line_of_the_console_is_lost_or_repeated_by_a_restart_or_a_rotation(t
     assert logged(tmp_path) == b"one\ntwo\nthree\nfour\nlogin: "
 
 
+@pytest.mark.slow
 def test_a_talkative_guest_takes_bounded_room(tmp_path):
     console = Console(tmp_path)
     for _ in range(20):
