@@ -27,13 +27,16 @@ scrape_configs:
   - url: "{url}"
     refresh_interval: 15s
     authorization:
+      type: Bearer
       credentials: "{token}"
 """,
 }
-_TRUST = {
-    "traefik": "    tls:\n      ca: |\n",
-    "prometheus": f"    tls_config:\n      server_name: {SERVER_NAME}\n      ca: |\n",
-}
+# Prometheus before 2.45 takes a CA only as a file.
+_PROMETHEUS_TRUST = f"""\
+    tls_config:
+      server_name: {SERVER_NAME}
+      ca_file: /etc/prometheus/orlop-ca.crt  # A copy of ca.crt, which is in any server's folder.
+"""
 
 
 @click.group()
@@ -103,8 +106,10 @@ def token(config: str | None, via_nodes: bool, ttl: float) -> None:
     target = find_target(parse_token(made))
     url = f"{target.url}/v1/discovery/{config}{'?via=nodes' * via_nodes}"
     text = _CONFIGS[config].format(url=url, token=made)
-    if target.fingerprint:
+    if target.fingerprint and config == "prometheus":
+        text += _PROMETHEUS_TRUST
+    elif target.fingerprint:
         reached = find_target(parse_token(made), client.url)
         (authority,) = trusting_context(reached, 10).get_ca_certs(binary_form=True)
-        text += _TRUST[config] + textwrap.indent(ssl.DER_cert_to_PEM_cert(authority), " " * 8)
+        text += "    tls:\n      ca: |\n" + textwrap.indent(ssl.DER_cert_to_PEM_cert(authority), " " * 8)
     show(text.rstrip())

@@ -75,7 +75,7 @@ async def clear_iptables() -> None:
 
 
 async def was_called(address: str) -> bool:
-    """Whether this node has passed it a new connection in the last second."""
+    """Whether this node has passed it a new connection in the last few seconds."""
     return (
         await tools.attempt("nft", "get", "element", *TABLE.split(), CALLED, f"{{ {address} }}") is not None
     )

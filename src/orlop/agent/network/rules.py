@@ -24,7 +24,7 @@ ANCHOR = "orlop2"
 TAPS = "orlop-"
 VXLAN_ID = 7400
 MARK = 0x1000  # On a packet that is allowed, and on a connection that came by a published port.
-CALLED = "called"  # The set of this node's addresses that have had a new connection in the last second.
+CALLED = "called"  # The set of this node's addresses that have had a new connection in the last 3 s.
 
 _OURS = f'"{LINKS}*"'
 _PUBLISHED = f"ct mark & {MARK} != 0"
@@ -60,7 +60,7 @@ def _add_isolation(table: Ruleset, view: View) -> None:
     taps = {f'"{tap_of(each.address)}" . {each.address}': "" for each in residents if each.is_guest}
     table.sets["taps"] = Set("set", "type ifname . ipv4_addr", taps)
     table.sets["nodes"] = _addresses(peer.address for peer in view.peers.values())
-    table.sets[CALLED] = Set("set", f"{_ADDRESSES}; flags dynamic, timeout; timeout 1s; size 65536", {})
+    table.sets[CALLED] = Set("set", f"{_ADDRESSES}; flags dynamic, timeout; timeout 3s; size 65536", {})
     shared = {f"net-{sha256(name.encode()).hexdigest()[:24]}": found for name, found in view.networks.items()}
     table.sets.update({name: _addresses(found) for name, found in shared.items()})
     table.chains["shared"] = Chain(
