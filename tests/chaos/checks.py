@@ -8,6 +8,7 @@ import msgspec
 
 from orlop.agent.memory import MemoryFiles
 from orlop.model.records import Cluster
+from tests.support import until
 
 
 class Checks:
@@ -54,14 +55,22 @@ class Checks:
             yield "an agent has obeyed an order that the store knows nothing of"
 
     def _tasks(self):
-        work, now = self._work, self._work.standing()
-        if changed := [key for key, was in work.steady.items() if now.get(key) != was]:
-            example = f"{changed[0]} was {work.steady[changed[0]]} and is {now.get(changed[0])}"
+        work = self._work
+        lost, work.lost_node = work.lost_node, ""
+        if lost:
+            until(
+                lambda: all(service.settled for service in self._client.services()), "its tasks' successors"
+            )
+        now, kept = work.standing(), {key: was for key, was in work.steady.items() if was[0] != lost}
+        if changed := [key for key, was in kept.items() if now.get(key) != was]:
+            example = f"{changed[0]} was {kept[changed[0]]} and is {now.get(changed[0])}"
             yield f"{len(changed)} tasks were disturbed: {example}"
-        work.steady = now
-        if (starts := work.steady_log.read_text()) != self._steady_starts:
-            yield f"steady tasks were started again: {starts.removeprefix(self._steady_starts).split()}"
-            self._steady_starts = starts
+        starts = work.steady_log.read_text()
+        started = starts.removeprefix(self._steady_starts).split()
+        if again := [key for key in started if key in kept or not lost]:
+            yield f"steady tasks were started: {again}"
+        work.steady = {key: found for key, found in now.items() if found[0] != lost}
+        self._steady_starts = starts
         rolled = work.rolling_log.read_text().splitlines()
         if len(rolled) != len(set(rolled)):
             yield "a task of the rolling app was started twice"

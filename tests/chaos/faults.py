@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from orlop.client import NotFound, OrlopError
+from orlop.control.settings import Settings
 from orlop.model.servers import DEFAULT_SESSION_TIMEOUT_S
 from tests.chaos.rig import PORT
 from tests.support import until
@@ -92,10 +93,14 @@ class Faults:
             time.sleep(self._random.uniform(1, 7))
 
     def _agent(self, harm):
-        """For less time than makes a node lost, which would rightly have its tasks replaced."""
-        with harm(self._random.choice(list(self._rig.agents.values()))) as began_at:
+        """Briefly. On a slow machine the node may still be lost, and its tasks rightly replaced."""
+        name, agent = self._random.choice(list(self._rig.agents.items()))
+        with harm(agent) as began_at:
             self._time_a_write(began_at)
             time.sleep(self._random.uniform(0.5, 5))
+        if time.monotonic() - began_at > Settings.lost_after_s - Settings().heartbeat_s:
+            print(f"     {name} was away for long enough to be lost, so its tasks may be replaced")
+            self._work.lost_node = name
 
     def _no_quorum(self):
         first, second = self._random.sample(self._rig.ensemble.members, 2)
@@ -168,6 +173,10 @@ class Faults:
     def _restart(self, daemon):
         if daemon in self._rig.servers:
             self._rig.start_servers(daemon)
+        elif daemon in self._rig.agents.values():
+            connections = daemon.count("] connected")
+            daemon.start()
+            daemon.wait_to_say("] connected", connections + 1)
         else:
             daemon.start()
 

@@ -34,6 +34,7 @@ class Work:
         self._client = rig.client()
         self.steady_log, self.rolling_log = rig.directory / "steady.starts", rig.directory / "rolling.starts"
         self.steady = {}  # What `standing` gave before the first fault.
+        self.lost_node = ""  # In the last fault.
         self.apps = {}  # Each that was acknowledged, with its blob.
         self.version = 0  # The last of the rolling app that was acknowledged.
         self.restarts_acknowledged = self.restarts_in_doubt = self.writes = 0
