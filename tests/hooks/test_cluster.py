@@ -70,6 +70,18 @@ def test_the_destroy_call_follows_a_create_call_that_the_server_died_in(cluster)
     cluster.orlop("hook", "rm", "slow")
 
 
+def test_a_failing_call_is_listed_and_can_be_skipped_and_its_hook_forced_out(cluster):
+    cluster.orlop("hook", "set", "broken", "--app", "stuck", "--", "sh", "-c", "echo no luck; exit 7")
+    cluster.up("stuck", "--timeout", "0", web=sleeper(), check=1)
+    until(lambda: "it exited with 7: no luck" in cluster.orlop("hook", "ls").stderr)
+    cluster.orlop("hook", "skip", cluster.ps("stuck")[0]["id"])
+    until(lambda: cluster.ps("stuck", "running"))
+    assert "destroy calls of 1 task" in cluster.orlop("hook", "rm", "broken").stderr
+    assert "being removed" in cluster.orlop("hook").stdout
+    cluster.orlop("hook", "rm", "--force", "broken")
+    cluster.orlop("down", "-p", "stuck")
+
+
 def test_a_ceiling_is_set_shown_and_enforced_from_the_command_line(cluster):
     cluster.orlop("pool", "update", "default", "--ceiling", "cpu=1", "--ceiling", "memory=1G")
     assert cluster.json("pool", "ls")[0]["ceiling"] == {"cpu": 1, "memory": 2**30}
