@@ -159,7 +159,7 @@ function trouble(service) {
 
 function rollout(service) {
   const stage = ([kind, count, word]) =>
-    h("span.named", h("span.swatch.solid", { class: kind }), `${number(count)} ${word}`);
+    h("span.named", h("span.swatch", { class: kind }), `${number(count)} ${word}`);
   const about = [service.mode, service.image, ...service.ports].filter(Boolean).join(" · ");
   return h(
     ".tile.wide",

@@ -7,7 +7,7 @@ import { HUES, hueOf, tone } from "./parts.js";
 import { to } from "./route.js";
 
 const AREA = 380_000; // In square pixels: all the cells together should fit on one screen.
-const COLOURS = ["track", "reserved", "used", "other", "text", "quiet", "busy", "warn", "bad"];
+const COLOURS = ["track", "reserved", "used", "shade", "other", "text", "quiet", "busy", "warn", "bad"];
 const painted = new WeakMap();
 let pointed = null; // {zone, name, x, y}: the node under the pointer, or reached by the arrow keys.
 let palette = {};
@@ -110,19 +110,27 @@ function paint(canvas, nodes, look, pitch, columns) {
   const side = pitch - (pitch < 14 ? 1 : pitch < 28 ? 2 : 4);
   nodes.forEach((node, index) => {
     const [x, y] = [(index % columns) * pitch, Math.floor(index / columns) * pitch];
-    for (const [name, part, breadth = 1] of layers(node, look)) {
+    for (const [name, part, breadth = 1, strength = 1] of layers(node, look)) {
       const tall = part > 0 ? Math.max(1, Math.min(1, part) * side) : 0;
       const inset = Math.round((side * (1 - breadth)) / 2);
       pen.fillStyle = colour[name];
+      pen.globalAlpha = Math.min(1, strength);
       pen.fillRect(x + inset, y + side - tall, side - 2 * inset, tall);
     }
   });
 }
 
-/** From back to front: a colour, how much of the cell's height it fills, and how much of its width. */
-function layers(node, { resource, app }) {
+/** From back to front: a colour, how much of the cell's height and of its width it fills, and how strongly. */
+function layers(node, { resource, app, shade }) {
   if (node.condition !== "ready") return [[tone(node.condition), 1]];
   const { total, reserved, used = 0 } = load(node, resource);
+  if (shade && app)
+    return [[node.shares.some((share) => share.app === app) ? `hue${hueOf(app)}` : "track", 1]];
+  if (shade && total)
+    return [
+      ["track", 1],
+      ["shade", 1, 1, { reserved, used }[shade] / total],
+    ];
   if (!total) return [["track", 1]];
   if (!app)
     return [

@@ -19,6 +19,7 @@ import * as parts from "./parts.js";
 import { option, setOptions, to } from "./route.js";
 
 const MOST_CARDS = 36; // Beyond that, each node is a cell on a canvas.
+const MOST_GAUGES = 1000; // And beyond that, a cell is too small for bars, and is shaded.
 const MOST_BLOCKS = 48;
 const MOST_IN_KEY = 10;
 const MOST_UNSETTLED = 6;
@@ -51,12 +52,21 @@ const layout = derived((query, resource) => {
 export function mapPage() {
   const resource = offered().includes(option("by")) ? option("by") : "cpu";
   const { count, pools } = layout(option("q"), resource);
-  const look = { resource, app: apps().has(option("app")) ? option("app") : "", count };
+  const isMeasured = ["cpu", "memory"].includes(resource);
+  const shade = count > MOST_GAUGES && (isMeasured && option("shade") === "used" ? "used" : "reserved");
+  const look = { resource, app: apps().has(option("app")) ? option("app") : "", count, shade, isMeasured };
   const choices = offered().map((name) => [name, resourceName(name)]);
   const actions = [
     parts.filterBox("Filter by name, state or label"),
     parts.appChooser(),
     count > MOST_CARDS && parts.chooser("Resource", "by", choices),
+    shade &&
+      isMeasured &&
+      !look.app &&
+      parts.chooser("Shade by", "shade", [
+        ["", "Reserved"],
+        ["used", "Used"],
+      ]),
   ];
   return [
     parts.header("Map", { actions }),
@@ -109,7 +119,7 @@ const totals = derived(() => {
   );
 });
 
-function key({ app, count, resource }) {
+function key({ app, count, resource, shade, isMeasured }) {
   const item = (kind, text) => h("span.named", h("span.swatch", { class: kind }), text);
   const toggle = (name) =>
     h(
@@ -123,10 +133,13 @@ function key({ app, count, resource }) {
       name,
     );
   if (count > MOST_CARDS) {
+    const name = resourceName(resource);
     const fills = app
-      ? [item(`hue${parts.hueOf(app)}`, app), item("other", "other apps")]
-      : [item("reserved", `${resourceName(resource)} reserved`), item("used", "used")];
-    const rings = [
+      ? [item(`hue${parts.hueOf(app)}`, app), !shade && item("other", "other apps")]
+      : shade
+        ? h("span.named", `${name} ${shade}: none`, h("span.swatch.ramp"), "all")
+        : [item("reserved", `${name} reserved`), isMeasured && item("used", "used")];
+    const states = [
       ["quiet", "cordoned"],
       ["busy", "draining"],
       ["warn", "suspect or impaired"],
@@ -135,7 +148,7 @@ function key({ app, count, resource }) {
     return h(
       ".key",
       h(".apps", fills),
-      rings.map(([kind, text]) => item(`solid ${kind}`, text)),
+      states.map(([kind, text]) => item(kind, text)),
     );
   }
   const names = [...apps().keys()];
@@ -200,10 +213,10 @@ function nodeCard(node, { app }) {
 }
 
 /** One block for each task, in its app's hue. It is hollow until the task is up. */
-export function blocks(node, chosen, most = MOST_BLOCKS) {
+function blocks(node, chosen) {
   const all = [];
   for (const { service, app, tasks, ready } of node.shares) {
-    for (let index = 0; index < tasks && all.length < most; index++) {
+    for (let index = 0; index < tasks && all.length < MOST_BLOCKS; index++) {
       const hue = chosen && app !== chosen ? "other" : `hue${parts.hueOf(app)}`;
       const kind = index < ready ? hue : `${hue} hollow`;
       all.push(h("span.block", { class: kind, title: index < ready ? service : `${service} (not ready)` }));
