@@ -184,7 +184,7 @@ function poolCard({ name, count, load, zones }, look) {
           ),
     );
   const aside = h("span.dim", about.filter(Boolean).join(" · "));
-  return parts.card(`Pool ${name}`, h(".zones", { class: asCells && "dense" }, zones.map(zone)), aside);
+  return parts.card(`Pool ${name}`, h(".zones", zones.map(zone)), aside);
 }
 
 function nodeCard(node, { app }) {

@@ -127,10 +127,10 @@ export function meter(resource, load) {
 }
 
 export function loadTile(resource, load) {
-  const used = load.used === undefined ? "" : ` · ${percent(load.used, load.total)} used`;
+  const used = load.used !== undefined && h("small", `${percent(load.used, load.total)} used`);
   return tile(
-    resourceName(resource),
-    [percent(load.reserved, load.total), h("small", ` reserved${used}`)],
+    [resourceName(resource), used],
+    [percent(load.reserved, load.total), h("small", " reserved")],
     meter(resource, load),
     h(".note", `${amount(resource, load.reserved)} of ${quantity(resource, load.total)}`),
   );
