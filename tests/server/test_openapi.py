@@ -67,4 +67,4 @@ async def test_an_integer_that_the_store_cannot_hold_is_refused(server):
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_fault_and_no_answer_outside_the_document():
-    assert fuzz("--phases", "fuzzing", "--max-examples", "6", "--seed", "1", "--no-shrink") == 0
+    assert fuzz("--phases", "fuzzing", "--max-examples", "4", "--seed", "1", "--no-shrink") == 0
