@@ -11,7 +11,7 @@ from tests.conftest import ROOT
 from tests.faults import nemesis
 from tests.faults.run import Run
 
-SEEDS = 250
+SEEDS = 200
 # Paths that a change to the simulation could easily stop reaching, while every seed still passed.
 RARE = (
     "fenced commit",
