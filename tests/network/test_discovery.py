@@ -11,6 +11,7 @@ from orlop.control import discovery, doctor
 from orlop.model import traefik
 from orlop.model.errors import Invalid
 from orlop.model.spec import Port
+from tests.compose.support import warnings
 from tests.control.harness import CHECKED, service
 from tests.local.harness import free_port, get
 from tests.network.simulated import Networked, on
@@ -101,6 +102,11 @@ def test_a_wrong_label_costs_only_its_own_service():
 def test_wrong_labels_are_named(label, value, words):
     with pytest.raises(Invalid, match=words):
         traefik.routes_of(routed({label: value}))
+
+
+def test_a_wrong_label_is_warned_of_with_its_line():
+    (warning,) = warnings("services:\n  web:\n    image: x\n    labels: [traefik.http.routers.a.rul=x]\n")
+    assert "compose.yaml:4" in warning and "traefik.http.routers.a.rul has 'rul'" in warning
 
 
 def test_prometheus_hears_of_running_tasks_that_ask_for_it():

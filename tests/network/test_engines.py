@@ -48,6 +48,20 @@ def talk(web, word):
     return web.shell(f"timeout 3 redis-cli -h db set owner {word}", check=False) == "OK"
 
 
+def test_an_empty_cluster_moves_to_another_range(cluster, lab):
+    """It comes first, so that the other tests run on what it leaves."""
+
+    def subnets():
+        return [node.network.subnet for node in ask(cluster, "nodes")]
+
+    until(lambda: all(subnets()), "the nodes to join")
+    ask(cluster, "change_network", range="10.40.0.0/16")
+    until(lambda: all(subnet.startswith("10.40.") for subnet in subnets()), "the new subnets")
+    for host in lab.hosts:
+        routes = host.shell("ip route | grep orlop").splitlines()
+        assert routes and all(route.startswith("10.40.") for route in routes)
+
+
 def test_each_app_reaches_its_own_database_and_no_other(twins):
     shop, blog = (app.inside("web") for app in twins)
     assert talk(shop, "shop") and talk(blog, "blog")
@@ -431,9 +445,15 @@ def test_leaving_removes_all_and_a_colliding_route_keeps_a_node_off(cluster, lab
 
     agent.flags += ["--name", "h4"]
     h3.shell("ip route add 10.40.0.0/16 dev eth0")
+    before_joining = cluster.orlop("doctor", "--here", "--json", on=h3, check=False)
+    verdicts = {
+        check["subject"]: check["verdict"] for check in json.loads(before_joining.stdout)[0]["checks"]
+    }
+    assert verdicts == {"engine": "ok", "kernel": "ok", "routes": "fault", "firewall": "ok"}
     cluster.start_agents("h3")
     until(lambda: ask(cluster, "nodes")[-1].network.state == "off", "h4 to find that it cannot join")
     assert "h4 is off the cluster's network" in cluster.orlop("node", "ls").stderr
+    assert re.search(r"^h4 +10\.\d+\.\d+\.0/24$", cluster.orlop("network", "show").stdout, re.MULTILINE)
     assert "--range" in faults(cluster, "h4")["h4", "network"]
     folder = cluster.project("again", json.dumps({"services": {"web": {**service, **on_node("h4")}}}))
     cluster.orlop("up", "--timeout", "1", cwd=folder, check=False)

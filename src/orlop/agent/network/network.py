@@ -323,8 +323,13 @@ class Network:
         log.info("joined the network", mode=site.settings.mode, subnet=site.subnet)
 
     async def _leave(self) -> None:
-        await kernel.dismantle(self._engine, self._directory)
-        self._kernel, self._picture.held, self._fault = None, None, ""
+        kept, self._kernel = self._kernel, None  # Or the engine's network might be made again meanwhile.
+        try:
+            await kernel.dismantle(self._engine, self._directory)
+        except (OrlopError, OSError):
+            self._kernel = kept
+            raise
+        self._picture.held, self._fault = None, ""
         await self._file.save(self._picture)
 
     def _release_machine(self) -> None:
