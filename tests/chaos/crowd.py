@@ -4,6 +4,7 @@ They refuse no order, unlike an agent, and print the epoch and sequence number o
 """
 
 import asyncio
+import random
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -27,17 +28,19 @@ _DECODER = msgspec.msgpack.Decoder(wire.ToAgent)
 async def node(name, join):
     uplink = Uplink(join._replace(secret=new_secret()))
     await uplink.join(join, JoinRequest(name, hash_secret(uplink.ticket.secret), FACTS))
+    retry_s = 0.1
     while True:
         with suppress(OrlopError, OSError, aiohttp.ClientError):
             async with uplink.stream() as socket:
                 await socket.send_bytes(msgspec.msgpack.encode(wire.Hello(wire.PROTOCOL, FACTS)))
-                beating = asyncio.create_task(beat(socket))
+                retry_s, beating = 0.1, asyncio.create_task(beat(socket))
                 try:
                     while (message := await socket.receive(6)).type is aiohttp.WSMsgType.BINARY:
                         await answer(name, uplink, socket, _DECODER.decode(message.data))
                 finally:
                     beating.cancel()
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(retry_s * random.uniform(0.5, 1))  # As an agent backs off.
+        retry_s = min(2 * retry_s, 2)
 
 
 async def beat(socket):

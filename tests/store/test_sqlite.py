@@ -69,6 +69,7 @@ def test_a_damaged_file_is_named_and_left_as_it_is(path, content):
     assert path.read_bytes() == content
 
 
+@pytest.mark.slow
 def test_no_damage_passes_for_a_store_with_other_records(path):
     writes = sorted(
         (kind, f"{n:04}", Random(n).randbytes(90)) for n in range(100) for kind in ("app", "task")

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterable, Callable, Collection, Coroutine, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -92,10 +93,10 @@ class Copies:
     async def _supply(self, address: str, needed: Collection[str]) -> None:
         for digest in await self._ask(address, "keep", needed):
             if self._blobs.touch(digest):
-                await asyncio.shield(self._push(address, digest))
+                await asyncio.shield(self._transfer(address, digest, partial(self._send, address, digest)))
 
     def _push(self, address: str, digest: str) -> "asyncio.Task[None]":
-        return self._transfer(address, digest, lambda: self._send(address, digest))
+        return self._transfer(address, digest, partial(self._offer, address, digest))
 
     def _transfer(
         self, address: str, digest: str, work: Callable[[], Coroutine[Any, Any, None]]
@@ -110,9 +111,11 @@ class Copies:
             self._transfers[address, digest].add_done_callback(forget)
         return self._transfers[address, digest]
 
+    async def _offer(self, address: str, digest: str) -> None:
+        if await self._ask(address, "lacking", [digest]):
+            await self._send(address, digest)
+
     async def _send(self, address: str, digest: str) -> None:
-        if not await self._ask(address, "lacking", [digest]):
-            return
         path = self._blobs.path(digest)
         with _calling(address), path.open("rb") as file:
             async with (
