@@ -57,7 +57,11 @@ class Faults:
         until(lambda: self._client.services("built")[0].running == 2, "the new task to be reported")
         rig.start_servers(leader)
         blobs = list(self._work.apps.values())
-        until(lambda: all((leader.directory / "blobs" / b).exists() for b in blobs), "its blobs to come back", 60 + len(blobs))
+        until(
+            lambda: all((leader.directory / "blobs" / b).exists() for b in blobs),
+            "its blobs to come back",
+            60 + len(blobs),
+        )
 
     def _leader(self, harm, limit_s):
         with harm(self._rig.leader()) as began_at:
