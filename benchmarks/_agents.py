@@ -18,9 +18,10 @@ from pathlib import Path
 import msgspec
 
 from orlop.agent.uplink import Socket, Uplink
+from orlop.agent.usage import MEASURE_S
 from orlop.model import wire
 from orlop.model.errors import Unavailable
-from orlop.model.node import NodeFacts
+from orlop.model.node import NodeFacts, Usage
 from orlop.model.status import Desired, TaskState, TaskStatus
 from orlop.model.views import JoinRequest
 from orlop.pki.tokens import Ticket, hash_secret, new_secret, parse_token
@@ -41,6 +42,8 @@ class Crowd:
         self._shared = Uplink(join)
         self._connecting = asyncio.Semaphore(100)
         self._connected: set[str] = set()
+        self._reserved: dict[str, dict[str, float]] = {}  # By revision.
+        self._tasks: dict[str, dict[str, str]] = {}  # By node, each task's revision.
 
     async def run(self) -> None:
         await asyncio.gather(*(self._live(f"n{number}") for number in range(self._count)))
@@ -49,8 +52,30 @@ class Crowd:
         """The token that a node joins with, and what it says of itself."""
         return self._join, FACTS
 
-    def notice(self, name: str, socket: Socket, orders: wire.Orders, stream: AsyncExitStack) -> None:
-        """For a crowd that does more with its orders."""
+    def _notice(self, name: str, socket: Socket, orders: wire.Orders, stream: AsyncExitStack) -> None:
+        if orders.whole:
+            self._tasks[name] = {}
+            stream.callback(asyncio.create_task(self._measure(name, socket)).cancel)
+        self._reserved.update((key, bundle.spec.task.reservations) for key, bundle in orders.bundles.items())
+        for task in orders.tasks:
+            if task.desired is Desired.RUN:
+                self._tasks[name][task.id] = task.revision
+            else:
+                self._tasks[name].pop(task.id, None)
+
+    async def _measure(self, name: str, socket: Socket) -> None:
+        busy = random.uniform(0.2, 0.9)
+        await asyncio.sleep(random.uniform(0, MEASURE_S))
+        with suppress(OSError):
+            while True:
+                asked = {key: self._reserved[revision] for key, revision in self._tasks[name].items()}
+                measured = {
+                    key: Usage(each["cpu"] * busy * random.uniform(0.8, 1.2), int(each["memory"] * busy))
+                    for key, each in asked.items()
+                }
+                if measured:
+                    await socket.send_bytes(msgspec.msgpack.encode(wire.Report(measured=measured)))
+                await asyncio.sleep(MEASURE_S)
 
     async def _live(self, name: str) -> None:
         uplink, ticket = copy.copy(self._shared), self._join._replace(secret=new_secret())
@@ -78,7 +103,7 @@ class Crowd:
                     if orders.whole:
                         stack.callback(asyncio.create_task(_beat(socket, orders.heartbeat_s)).cancel)
                         self._arrive(name)
-                    self.notice(name, socket, orders, stack)
+                    self._notice(name, socket, orders, stack)
                     await _obey(socket, orders)
 
     def _arrive(self, name: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ PROGRAMS = Path(os.environ.get("ORLOP_PEERS", Path(__file__).parents[2] / ".tool
 _AT_ONCE = 32
 
 
-class Scheduler:
+class Scheduler(ABC):
     """Each task reserves a tenth of a core and 64 MiB, on nodes of 64 cores and 256 GiB."""
 
     name: str
@@ -44,16 +45,17 @@ class Scheduler:
             print(f"--- {log.name}\n{log.read_text(errors='replace')[-2000:]}")
         self._scratch.cleanup()
 
+    @abstractmethod
     async def start(self, nodes: int) -> None:
-        raise NotImplementedError
+        """Returns once it is ready to place work on so many nodes."""
 
+    @abstractmethod
     async def submit(self, services: dict[str, int]) -> None:
         """Sends each service, with its number of tasks, and returns once all are durably placed."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def count_placed(self) -> int:
         """Asked afterwards, to show that `submit` did not return early."""
-        raise NotImplementedError
 
     def spawn(self, name: str, *argv: object) -> subprocess.Popen[bytes]:
         with (self.folder / f"{name}.log").open("ab") as log:

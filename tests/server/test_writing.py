@@ -9,9 +9,11 @@ from orlop.control import nodes
 from orlop.model import wire
 from orlop.model.status import TaskState, TaskStatus
 from orlop.model.views import PoolChange, RunRequest
+from orlop.server import courier
+from orlop.server.writer import Writer
 from orlop.store.base import NotCommitted, OutcomeUnknown
 from tests.control.harness import service
-from tests.server.conftest import receive, stream
+from tests.server.conftest import FACTS, receive, stream
 
 
 async def stalled(server, write):
@@ -135,3 +137,31 @@ async def test_a_bad_spec_is_refused_by_name_and_changes_nothing(server, spec, n
 async def test_bad_requests_get_a_problem(server, method, path, body, status):
     answer = await server.request(method, path, server.token, data=body)
     assert (answer[0], sorted(json.loads(answer[1]))) == (status, ["code", "hint", "message"])
+
+
+async def test_an_agent_that_returns_is_assigned_only_after_its_last_reports_are_stored(server):
+    async with server.node("a") as uplink, stream(uplink) as socket:
+        await receive(socket)
+        await server.deploy("shop", service("web"))
+        (task,) = (await receive(socket)).tasks
+        async with uplink.socket("stream") as second:
+            write = await stalled(server, create_pool(server, "slow"))
+            report = wire.Report({task.id: TaskStatus(TaskState.RUNNING, serial=7)})
+            await socket.send_bytes(msgspec.msgpack.encode(report))
+            await socket.send_bytes(msgspec.msgpack.encode(wire.Heartbeat()))
+            await receive(socket)  # Its echo shows that the report has been taken.
+            await second.send_bytes(msgspec.msgpack.encode(wire.Hello(wire.PROTOCOL, FACTS)))
+            await socket.close()
+            server.store.may_go_on.set()
+            await write
+            assert (await receive(second)).tasks[0].status.serial == 7
+
+
+async def test_a_large_deploy_reaches_every_agent_though_callers_keep_writing(server, monkeypatch):
+    monkeypatch.setattr(courier, "_AT_ONCE", 1)
+    monkeypatch.setattr(courier, "LONGEST_DEFERRAL_S", 0.05)
+    monkeypatch.setattr(Writer, "has_callers", True)
+    async with server.node("a") as a, server.node("b") as b, stream(a) as to_a, stream(b) as to_b:
+        assert (await receive(to_a)).whole and (await receive(to_b)).whole
+        await server.deploy("shop", service("web", 2))
+        assert [len((await receive(socket)).tasks) for socket in (to_a, to_b)] == [1, 1]

@@ -69,6 +69,10 @@ class Agents:
                 return
             if await self._writer.read(lambda _: self._writer.control.lacks_history(hello.fence)):
                 await self._writer.write(lambda _: self._writer.control.doubt_history(hello.fence))
+            # An agent that has lost its files counts on from its assignment, which must hold its last report.
+            if earlier := self.links.get(name):
+                earlier.close()
+            await self._writer.reported(name)
             link = await self._writer.read(lambda state: self._connect(state, name, socket, drop))
             link.report(Report(facts=hello.facts))
             self._heard(name)

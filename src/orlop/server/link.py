@@ -115,7 +115,7 @@ class Link:
         if self._is_reporting or self._report is None:
             return
         report, self._report, self._is_reporting = self._report, None, True
-        stored = self._writer.report(lambda state: apply_report(state, self.name, report))
+        stored = self._writer.report(self.name, lambda state: apply_report(state, self.name, report))
         stored.add_done_callback(lambda _: self._reported(report, stored.exception()))
 
     def _reported(self, report: Report, error: BaseException | None) -> None:

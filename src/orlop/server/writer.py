@@ -49,6 +49,7 @@ class Writer:
         self._thread = thread
         self._commands = deque[_Command]()
         self._reports: list[_Command] = []  # At most one from each agent.
+        self._reporting: dict[str, asyncio.Future[None]] = {}  # By node.
         self._first_report_at = self._answered_at = self._breathed_at = 0.0
         self._batch: list[_Command] = []
         self._has_stopped = False
@@ -83,7 +84,7 @@ class Writer:
             self._awake.set()
         return answer
 
-    def report(self, command: Callable[[State], None]) -> "asyncio.Future[None]":
+    def report(self, node: str, command: Callable[[State], None]) -> "asyncio.Future[None]":
         """A write that no person waits for."""
         answer: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if self._has_stopped:
@@ -92,8 +93,15 @@ class Writer:
         if not self._reports:
             self._first_report_at = time.monotonic()
         self._reports.append(_Command(command, "", answer))
+        self._reporting[node] = answer
+        answer.add_done_callback(lambda _: self._reporting.pop(node, None))
         self._awake.set()
         return answer
+
+    async def reported(self, node: str) -> None:
+        """Returns once the node has no report on its way to the store."""
+        while answer := self._reporting.get(node):
+            await asyncio.wait([answer])
 
     @property
     def has_callers(self) -> bool:
