@@ -104,7 +104,8 @@ def test_wrong_labels_are_named(label, value, words):
         traefik.routes_of(routed({label: value}))
 
 
-def test_a_wrong_label_is_warned_of_with_its_line():
+def test_a_wrong_label_is_warned_of_with_its_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (warning,) = warnings("services:\n  web:\n    image: x\n    labels: [traefik.http.routers.a.rul=x]\n")
     assert "compose.yaml:4" in warning and "traefik.http.routers.a.rul has 'rul'" in warning
 
