@@ -142,6 +142,7 @@ class Budget(Checker):
         down = {
             slot_key(t) for t in tasks if t.desired is Desired.RUN and not (goes_on and t.status.failures)
         }
+        down -= {slot_key(t) for t in tasks if goes_on and t.id in service.rollout.failed_tasks}
         down -= {slot_key(task) for task in tasks if not task.leaving and _serves(task)}
         newly = down & set(map(slot_key, stopped))
         taken = self._taken_down[service.id] = down & self._taken_down.get(service.id, set()) | newly

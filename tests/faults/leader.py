@@ -143,7 +143,7 @@ class Leader:
             self._committed(plan, outcomes)
         elif outcome == "refused" and self.is_open:
             self.control.undo()
-            self._reports[:0] = reports
+            self._reports[:0] = [(name, report) for name, report in reports if name in self.links]
             self._answer(["refused"] * len(outcomes))
             self._run.settled(self)
             self._greet_all()
@@ -192,6 +192,9 @@ class Leader:
                 stream.down.send(CLOSED)
             elif name not in self.state.nodes:
                 stream.down.send(CLOSED)
+            elif any(name == reporter for reporter, _ in self._reports):
+                self._close(name)
+                self._greetings.append((stream, hello))  # Until its last reports are stored, or given up.
             else:
                 self._close(name)
                 self.links[name] = stream

@@ -121,7 +121,7 @@ class Link:
     def _reported(self, report: Report, error: BaseException | None) -> None:
         if isinstance(error, Unavailable) and not self.closed.done():
             self._report = report.then(self._report) if self._report else report
-            asyncio.get_running_loop().call_later(_RETRY_S, self._reported, report, None)
+            asyncio.get_running_loop().call_later(_RETRY_S, self._report_again)
             return
         if error:
             self.refuse(
@@ -129,3 +129,10 @@ class Link:
             )
         self._is_reporting = False
         self._start_reporting()
+
+    def _report_again(self) -> None:
+        if (
+            not self.closed.done()
+        ):  # Otherwise it could be stored after what the agent says on its next stream.
+            self._is_reporting = False
+            self._start_reporting()
