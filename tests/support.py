@@ -16,8 +16,11 @@ def missing(component):
 def until(condition, what="the condition", timeout_s=60):
     """Waits for `condition` to return something true, and returns that."""
     deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
+        if began > deadline:
             raise AssertionError(f"gave up after {timeout_s} s of waiting for {what}")
-        time.sleep(0.05)
-    return result
+        # A condition that runs a command would otherwise take a core from whatever it waits for.
+        time.sleep(min(0.05 + 2 * (time.monotonic() - began), 0.5))

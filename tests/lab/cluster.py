@@ -16,6 +16,9 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import msgspec
+
+from orlop.client import Client
 from tests.support import until
 
 ORLOP = [sys.executable, "-m", "orlop"]
@@ -139,10 +142,18 @@ class Cluster:
         return json.loads(self.orlop(*arguments, "--json").stdout)
 
     def ps(self, app=None, *arguments):
-        return self.json("ps", *(["-p", app] if app else []), *arguments)
+        if arguments:
+            return self.json("ps", *(["-p", app] if app else []), *arguments)
+        return self._ask(Client.tasks, app or "")
 
     def nodes(self):
-        return {node["name"]: node for node in self.json("node", "ls")}
+        return {node["name"]: node for node in self._ask(Client.nodes)}
+
+    def _ask(self, method, *arguments):
+        """What `--json` would print. Tests ask so often that a process for each would be much of their
+        cost."""
+        client = Client(token=self.environment()["ORLOP_TOKEN"])
+        return json.loads(msgspec.json.encode(self.lab.hub.call(method, client, *arguments)))
 
     def project(self, app, compose=None, files=None):
         """The folder of this app, with `compose` as its compose.yaml and `files` (path to text) added."""

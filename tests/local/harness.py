@@ -14,8 +14,10 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import psutil
 
+from orlop.client import Client
 from tests.conftest import ROOT
 from tests.support import until
 
@@ -143,7 +145,9 @@ class Local:
         return self.orlop("up", "-f", self.file(app, top, **services), "-p", app, *flags, check=check)
 
     def ps(self, app, state=None):
-        return [task for task in self.json("ps", "-p", app) if state in (None, task["state"])]
+        """As `ps --json` prints them, without the cost of a process."""
+        tasks = Client(token=(self.home / "local/server/admin.token").read_text()).tasks(app)
+        return [task for task in json.loads(msgspec.json.encode(tasks)) if state in (None, task["state"])]
 
     def pids(self, app):
         return {task["id"]: task["pid"] for task in self.ps(app, "running")}

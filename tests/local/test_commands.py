@@ -22,7 +22,7 @@ def test_up_scale_and_down_wait_for_their_outcome(cluster):
     before = cluster.pids("shop")
 
     cluster.orlop("scale", "-p", "shop", "worker=1", "web=3")
-    after = cluster.ps("shop")
+    after = cluster.json("ps", "-p", "shop")
     assert [(task["service"], task["state"]) for task in after] == [("web", "running")] * 3 + [
         ("worker", "running")
     ]

@@ -47,23 +47,21 @@ def answer_at_the_end_of(output):
     return get(output.split()[-1].removeprefix("http://"))
 
 
-def test_the_readmes_first_command(clone, environment):
+def test_the_readmes_first_command_and_then_a_wheel_and_a_git_url(clone, environment, tmp_path):
+    """One environment serves all three, since installing the dependencies is most of the cost."""
     command = re.search(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[1]
     assert answer_at_the_end_of(run("sh", "-ec", command, cwd=clone)).startswith("Hello from replica")
 
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_example(clone, environment, tmp_path, source):
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone)
-        (what,) = (tmp_path / "dist").glob("*.whl")
-    else:
-        what = f"git+{clone.as_uri()}"
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    run(
-        sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python", "install", "--no-compile", what
-    )
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path / "dist", clone)
     shutil.copytree(clone / "examples/hello", tmp_path / "hello")
-    output = run(tmp_path / "venv/bin/orlop", "up", cwd=tmp_path / "hello")
-    assert answer_at_the_end_of(output).startswith("Hello from replica")
-    assert list((tmp_path / "venv").glob("lib/*/site-packages/orlop/py.typed"))
+    venv = clone / ".venv"
+    for source in (*(tmp_path / "dist").glob("*.whl"), f"git+{clone.as_uri()}"):
+        run(venv / "bin/orlop", "local", "stop")
+        shutil.rmtree(tmp_path / "home")
+        run(venv / "bin/pip", "uninstall", "--yes", "orlop")
+        assert not list(venv.glob("lib/*/site-packages/orlop"))
+        run(venv / "bin/pip", "install", source)
+        output = run(venv / "bin/orlop", "up", cwd=tmp_path / "hello")
+        assert answer_at_the_end_of(output).startswith("Hello from replica")
+        for name in ("py.typed", "server/dashboard/static/main.js", "simulation/report.html.jinja"):
+            assert list(venv.glob(f"lib/*/site-packages/orlop/{name}"))

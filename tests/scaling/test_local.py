@@ -1,8 +1,10 @@
 """Real servers, agents and processes, with the local provider and the command provider."""
 
+import glob
 import json
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -50,7 +52,9 @@ def nodes(cluster, pool):
 
 
 def machines(cluster):
-    return sorted(path.parent.name for path in cluster.home.glob("**/providers/local/*/burst/*/order.json"))
+    # Unlike Path.glob, this bears a folder going while it looks.
+    orders = glob.glob(f"{cluster.home}/*/server/providers/local/*/burst/*/order.json")
+    return sorted(Path(order).parent.name for order in orders)
 
 
 def events(cluster, kind):

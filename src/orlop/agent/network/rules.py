@@ -146,6 +146,13 @@ def _add_filters(table: Ruleset, site: Site) -> None:
             (f"ct state new ip daddr @residents update @{CALLED} {{ ip daddr }}",),
             "type filter hook postrouting priority 80",
         ),
+        # The tunnel's own packets are never answered or translated, so tracking them only costs time.
+        "tunnel-in": Chain(
+            (f"{vxlan} ip saddr @nodes notrack",) if vxlan else (), "type filter hook prerouting priority raw"
+        ),
+        "tunnel-out": Chain(
+            (f"{vxlan} ip daddr @nodes notrack",) if vxlan else (), "type filter hook output priority raw"
+        ),
     }
 
 
