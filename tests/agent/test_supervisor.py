@@ -1,10 +1,11 @@
 import pytest
 from msgspec.structs import replace
 
+from orlop.agent import memory
 from orlop.agent.drivers.base import Exit, Found, Started
 from orlop.agent.memory import Memory, MemoryFiles
 from orlop.agent.supervisor import Action, Supervisor
-from orlop.model.errors import Invalid
+from orlop.model.errors import Invalid, Unavailable
 from orlop.model.spec import RestartPolicy
 from orlop.model.status import Desired, TaskState, TaskStatus
 from orlop.model.wire import Assignment, Bundle, Fence, Orders
@@ -147,3 +148,18 @@ def test_memory_comes_back_from_disk_and_damage_costs_only_the_record(tmp_path):
     (tmp_path / "tasks").write_bytes(saved.replace(b"format\x01", b"format\x09"))
     with pytest.raises(Invalid, match="newer version"):
         MemoryFiles(tmp_path).load()
+
+
+def test_a_record_that_cannot_be_brought_up_to_date_is_not_left_to_bring_a_task_back(tmp_path, monkeypatch):
+    def full(path, data):
+        raise Unavailable("the disk is full")
+
+    supervisor, files = running(), MemoryFiles(tmp_path)
+    files.save(files.unsaved(supervisor.memory, supervisor.bundles))
+    supervisor.obey(orders(replace(ORDER, desired=Desired.REMOVE)), 1)
+    with monkeypatch.context() as patch, pytest.raises(Unavailable):
+        patch.setattr(memory, "write_private", full)
+        files.save(files.unsaved(supervisor.memory, supervisor.bundles))
+    assert MemoryFiles(tmp_path).load()[0] == Memory()
+    files.save(files.unsaved(supervisor.memory, supervisor.bundles))
+    assert MemoryFiles(tmp_path).load()[0].tasks["t"].desired is Desired.REMOVE

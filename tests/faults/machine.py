@@ -79,7 +79,9 @@ class Machine:
     def start(self):
         if not (self.is_up or self.is_destroyed):
             if self._stale_disk:
-                self._go_back_to(*self._stale_disk)
+                # A save that failed has removed the record.
+                is_current = self.agent.saved() == self._stale_disk
+                self._go_back_to(*(self._stale_disk if is_current else (Memory(), {})))
             self.is_up = True
             self.change_facts(drivers=DRIVERS)
             self.agent.restart(self._clock.now)

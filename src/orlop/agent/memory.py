@@ -1,5 +1,6 @@
 """What an agent keeps on disk, so that it can carry on after a restart or a reboot with no server."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -7,8 +8,8 @@ import msgspec
 import structlog
 from msgspec import Struct
 
-from orlop.model.errors import Invalid
-from orlop.model.files import write_private
+from orlop.model.errors import Invalid, Unavailable
+from orlop.model.files import sync_folder, write_private
 from orlop.model.spec import HealthCheck
 from orlop.model.status import FINISHED, Desired, Failure, Freeze, TaskStatus
 from orlop.model.wire import Bundle, Fence
@@ -87,10 +88,18 @@ class MemoryFiles:
         return {path: copy for path, copy in copies.items() if copy != self._saved.get(path)}
 
     def save(self, copies: dict[Path, object]) -> None:
+        """If it fails, the older record goes. After a reboot that would bring back tasks that have since been
+        stopped and replaced, while with no record the agent waits for the server's word."""
         for path, copy in copies.items():
-            write_private(
-                path, msgspec.msgpack.encode(_Header(FORMAT, msgspec.Raw(msgspec.msgpack.encode(copy))))
-            )
+            content = msgspec.Raw(msgspec.msgpack.encode(copy))
+            try:
+                write_private(path, msgspec.msgpack.encode(_Header(FORMAT, content)))
+            except Unavailable:
+                self._saved.pop(self._tasks, None)
+                with suppress(OSError):
+                    self._tasks.unlink()
+                    sync_folder(self._tasks.parent)
+                raise
             self._saved[path] = copy
 
     def forget(self) -> None:

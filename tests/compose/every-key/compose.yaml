@@ -224,6 +224,22 @@ services:
     extends: {service: base, file: base.yaml}
     x-orlop: {healthcheck: {tcp: 6379}}
 
+  elastic:
+    image: web
+    deploy: {resources: {reservations: {cpus: "0.5", memory: 64M}}}
+    x-orlop: {autoscale: {min: 2, max: 8, cpu: 70%, memory: 80%, window: 2m}}
+
+  guest:
+    image: unused
+    x-orlop:
+      driver: vm
+      vm:
+        image: {source: "https://images.invalid/disk.qcow2", checksum: "sha256:1111111111111111111111111111111111111111111111111111111111111111"}
+        kernel: {source: "https://images.invalid/vmlinuz", checksum: "sha256:2222222222222222222222222222222222222222222222222222222222222222"}
+        initrd: {source: "https://images.invalid/initrd", checksum: "sha256:3333333333333333333333333333333333333333333333333333333333333333"}
+        cmdline: quiet
+        disk_size: 2G
+
 networks:
   front:
     name: public
