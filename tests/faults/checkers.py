@@ -280,5 +280,12 @@ class Machines(Checker):
                 self.fail(f"{machine.name} was destroyed with the data {volume.name}")
         record = self.tables[MachineRecord].get(machine.name)
         # The healer destroys the machine of a lost node whatever it runs, and its node stays until then.
-        if machine.running() and not (node and record and record.state == "releasing"):
+        # One that has lost its engine cannot stop what it was told to, and that has long been replaced.
+        is_wanted = any(
+            machine.agent.facts.drivers
+            or key not in machine.tasks
+            or machine.tasks[key].desired is Desired.RUN
+            for key in machine.running()
+        )
+        if is_wanted and not (node and record and record.state == "releasing"):
             self.fail(f"{machine.name} was destroyed while it ran {machine.running()}")

@@ -85,11 +85,12 @@ class Leader:
         if self.is_over:
             stream.down.send(CLOSED)
         elif isinstance(message, Hello):
-            self._greetings.append((stream, message))
+            self._greetings.append((stream, message, []))
             self._greet_all()
         elif self.links.get(name) is not stream:
-            if any(stream is waiting for waiting, _ in self._greetings):
-                self._clock.after(0.1, self.receive, stream, message)
+            for waiting, _, early in self._greetings:
+                if waiting is stream:
+                    early.append(message)  # It waits in the socket, in its order.
         elif message is CLOSED:
             del self.links[name]
         else:
@@ -183,7 +184,7 @@ class Leader:
         if self._is_ahead or not self.is_open:
             return
         greetings, self._greetings = self._greetings, []
-        for stream, hello in greetings:
+        for stream, hello, early in greetings:
             name = stream.machine.name
             if self.control.lacks_history(hello.fence):
                 if self.is_current:
@@ -194,13 +195,16 @@ class Leader:
                 stream.down.send(CLOSED)
             elif any(name == reporter for reporter, _ in self._reports):
                 self._close(name)
-                self._greetings.append((stream, hello))  # Until its last reports are stored, or given up.
+                self._greetings.append(
+                    (stream, hello, early)
+                )  # Until its last reports are stored, or given up.
             else:
                 self._close(name)
                 self.links[name] = stream
                 tasks = orders.whole_assignment(self.state, name)
                 self._order(name, tasks, self._directory.whole(name), whole=True)
-                self.receive(stream, Report(facts=hello.facts))
+                for message in (Report(facts=hello.facts), *early):
+                    self.receive(stream, message)
 
     def _close(self, name):
         if stream := self.links.pop(name, None):

@@ -1,14 +1,16 @@
 """Bugs that the simulation found, each in the fewest steps that show it."""
 
 import pytest
+from msgspec.structs import replace
 
 from orlop.control import apps, nodes, why
 from orlop.control.directory import Directory
 from orlop.control.dry_run import plan_deploy
 from orlop.control.settings import Settings
+from orlop.control.steering import why_stuck
 from orlop.control.tasks import dismiss
 from orlop.model.errors import Unavailable
-from orlop.model.records import Token
+from orlop.model.records import Setback, Token
 from orlop.model.scaling import MachineSpec, Scaling
 from orlop.model.spec import AppSpec, Mode, Port, RestartPolicy, Schedule
 from orlop.model.views import JoinRequest, PoolChange
@@ -119,3 +121,22 @@ def test_the_autoscaler_goes_on_after_the_clock_is_set_back():
     cluster.now -= 86_400
     cluster.write(lambda state: None)
     cluster.until(lambda: not cluster.provider.machines, 900)
+
+
+def test_a_task_that_could_not_be_paused_is_updated_though_the_clock_is_set_back():
+    cluster = Cluster(1)
+    cluster.up(service("web"))
+    (task,) = cluster.tasks("web")
+    cluster.write(lambda state: state.put(replace(task, setback=Setback("it could not pause", state.now))))
+    cluster.now -= 86_400
+    cluster.up(service("web", image="v2"))
+    assert cluster.images("web") == ["v2"]
+
+
+def test_a_release_is_stuck_if_its_move_waits_behind_one_that_has_no_room():
+    cluster = Cluster(2, cpu=1)
+    cluster.up(service("web", 2, cpu=1))
+    cluster.power_off("b")
+    cluster.advance(600)
+    (staying,) = [task for task in cluster.tasks("web") if task.node == "a"]
+    assert "which has found no room" in why_stuck(cluster.state, staying)

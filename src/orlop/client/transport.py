@@ -123,7 +123,7 @@ class Transport:
     def _repeat(self, attempt: Callable[[Refusing], T], *, is_write: bool) -> T:
         """Rides out a restart, a failover or a busy moment. With no quorum anywhere, it fails at once."""
         refusing, no_quorum = Refusing(), None
-        give_up_at, is_in_doubt = None, False
+        give_up_at, is_in_doubt, pause_s = None, False, 0.01
         while True:
             try:
                 return attempt(refusing)
@@ -148,7 +148,8 @@ class Transport:
             )
             if time.monotonic() > give_up_at:
                 break
-            time.sleep(random.uniform(1, 1.5) if isinstance(failure, Overloaded) else 0.1)
+            time.sleep(random.uniform(1, 1.5) if isinstance(failure, Overloaded) else pause_s)
+            pause_s = min(2 * pause_s, 0.1)
         if is_write and is_in_doubt:
             raise Unavailable(f"{failure.message}; the change may or may not have been made", failure.hint)
         raise failure

@@ -50,6 +50,9 @@ def _move_records(state: State, step_s: float) -> None:
     for table, names in tables:
         for record in list(table.values()):
             _put_if_changed(state, record, **{name: moved(getattr(record, name)) for name in names})
+    for task in list(state.tasks.values()):
+        if task.setback:
+            _put_if_changed(state, task, setback=replace(task.setback, time=moved(task.setback.time)))
     for supplier in list(state.suppliers.values()):
         shortages = {key: replace(each, until=moved(each.until)) for key, each in supplier.shortages.items()}
         _put_if_changed(state, supplier, shortages=shortages, healed_at=tuple(map(moved, supplier.healed_at)))

@@ -86,7 +86,13 @@ def _successor(state: State, task: Task) -> Task | None:
 
 
 def why_stuck(state: State, task: Task) -> str:
-    return _why_stuck(state, task, _successor(state, task))
+    if successor := _successor(state, task):
+        return _why_stuck(state, task, successor)
+    # Another slot's successor may hold the service's budget, so that this move cannot even begin.
+    for other in () if task.bound_to or task.leaving else state.tasks_of[task.service]:
+        if other.replaces and not other.node and state.now >= other.created_at + _PATIENCE_S:
+            return f"{label(task)} waits behind {label(other)}, which has found no room"
+    return ""
 
 
 def _why_stuck(state: State, task: Task, successor: Task | None) -> str:

@@ -98,3 +98,4 @@ def tune_process() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**20), most_files))
     # Records form no cycles, and the default thresholds would walk all of them again and again.
     gc.set_threshold(50_000, 20, 50)
+    gc.freeze()  # Nor need modules be walked, least of all at exit, while a successor needs the CPU.
