@@ -145,8 +145,10 @@ class Local:
         return self.orlop("up", "-f", self.file(app, top, **services), "-p", app, *flags, check=check)
 
     def ps(self, app, state=None):
-        """As `ps --json` prints them, without the cost of a process."""
-        tasks = Client(token=(self.home / "local/server/admin.token").read_text()).tasks(app)
+        """As `ps --json` prints them. The local cluster is asked without the cost of a process."""
+        token = self.home / "local/server/admin.token"
+        is_local = token.exists() and not {"ORLOP_TOKEN", "ORLOP_SERVER"} & self.environment.keys()
+        tasks = Client(token=token.read_text()).tasks(app) if is_local else self.json("ps", "-p", app)
         return [task for task in json.loads(msgspec.json.encode(tasks)) if state in (None, task["state"])]
 
     def pids(self, app):
