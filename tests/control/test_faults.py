@@ -95,7 +95,7 @@ def play(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 25))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 25))]
 )
 def test_it_stays_safe_under_faults_and_converges_once_they_stop(seed):
     cluster, random = play(seed)

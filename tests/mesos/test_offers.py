@@ -49,6 +49,7 @@ def test_ports_become_the_fewest_ranges(numbers):
     assert all(last + 1 not in numbers for _, last in ranges)
 
 
+@pytest.mark.slow
 def test_shares_settle_where_dominant_resource_fairness_puts_them():
     """One is bound by memory and one by CPUs. With 6 and 4 tasks, each has two thirds of what binds it."""
     cluster = MesosCluster(0)

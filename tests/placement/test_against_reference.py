@@ -47,6 +47,7 @@ def check_runner_up(ranks, winner, reason):
 
 
 @pytest.mark.parametrize("seed", seeds(60, 150))
+@pytest.mark.slow
 def test_each_replica_of_a_batch_goes_to_a_best_node_and_none_that_fits_is_refused(seed):
     scene = Scene(Random(seed), size=1 + seed % 14)
     for _ in range(25):
@@ -80,6 +81,7 @@ def test_a_service_on_many_nodes_is_counted_as_it_grows_and_shrinks():
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.slow
 def test_questions_and_undone_changes_leave_later_decisions_alone(seed):
     plain, probed, random = Scene(Random(seed), 9), Scene(Random(seed), 9), Random(-seed)
     prober = Scene(random, 9)
@@ -157,6 +159,7 @@ def fits_without(reference, request, node, gone):
 
 
 @pytest.mark.parametrize("seed", seeds(40, 150))
+@pytest.mark.slow
 def test_an_eviction_costs_as_little_as_any_set_and_has_no_one_to_spare(seed):
     scene = Scene(random := Random(seed), 3)
     scene.fill(14)

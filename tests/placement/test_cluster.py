@@ -196,6 +196,7 @@ def bytes_kept(action):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_name_costs_memory_only_for_the_nodes_it_is_on_and_none_once_gone():
     cluster = Cluster(Node(f"n{index}", {"cpu": 64}) for index in range(2000))
 
@@ -212,6 +213,7 @@ def test_a_name_costs_memory_only_for_the_nodes_it_is_on_and_none_once_gone():
     assert bytes_kept(lambda: [cluster.place(request).unplaced for request in requests("stays")]) < 300 * 2000
 
 
+@pytest.mark.slow
 def test_decisions_are_the_same_under_any_hash_seed():
     program = """
 from random import Random

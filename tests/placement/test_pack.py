@@ -94,6 +94,7 @@ def random_request(random, gpus):
 
 @pytest.mark.parametrize("gpus", [False, True])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_no_shortcut_changes_a_decision_or_its_reason(seed, gpus):
     """A single request skips most empty nodes, an allow-list skips none, and a batch works from heaps."""
     random = Random(seed)

@@ -52,6 +52,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_one_seed_gives_the_same_output_under_any_hash_seed(tmp_path):
     def outputs(hash_seed):
         path = tmp_path / f"{hash_seed}.html"

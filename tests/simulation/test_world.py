@@ -75,6 +75,7 @@ def test_a_starving_task_is_still_reviewed_when_nothing_else_happens():
     assert [world.state.spec(task).task.reservations for task in running] == [{"cpu": 4}]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_finished_work():
     world = World()
     Meter(world, ["cpu"], 10_000)
