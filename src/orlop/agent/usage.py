@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import psutil
+import structlog
 
 from orlop.agent.drivers.base import Driver
 from orlop.agent.drivers.docker import DockerDriver
@@ -64,7 +65,9 @@ class Sampler:
                 asks.append(ask(driver, task.id))
             elif task.status.pid:
                 pids[task.id] = task.status.pid
-        await asyncio.gather(*asks)
+        # A figure that cannot be had is no reason for the agent to end, and leave its tasks untended.
+        if faults := [fault for fault in await asyncio.gather(*asks, return_exceptions=True) if fault]:
+            structlog.get_logger().warning("a task could not be measured", cause=repr(faults[0]))
         return readings | (await asyncio.to_thread(_of_processes, pids) if pids else {})
 
 

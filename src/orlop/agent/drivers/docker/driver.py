@@ -138,6 +138,8 @@ class DockerDriver:
         """Seconds of CPU so far, and bytes of memory now, less the cache that the kernel can drop at once."""
         path = route("containers", await self._open.tasks.container_id(task_id), "stats")
         stats = await self._open.api.call("GET", path, None, stream="false", **{"one-shot": "true"})
+        if not stats:
+            return None  # For a container that goes meanwhile, the engine answers with no body.
         memory = stats.get("memory_stats") or {}
         if not (cpu_ns := stats.get("cpu_stats", {}).get("cpu_usage", {}).get("total_usage")):
             return None  # It has stopped, or the engine has no cgroups to count in.
