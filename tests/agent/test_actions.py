@@ -94,6 +94,15 @@ async def test_a_failing_post_start_hook_fails_the_start(tmp_path):
         assert "post_start hook exited with 4: no" in (await failure_of(node)).message
 
 
+async def test_a_secret_is_kept_out_of_what_a_failing_hook_said(tmp_path):
+    async with node_in(tmp_path) as node:
+        files, hooks = (File("key", "/key", "id", secret=True),), (Hook(("sh", "-c", "cat key; exit 4")),)
+        assign(
+            node, "exec sleep 600", files=files, contents={"id": b"s3cret"}, post_start=hooks, restart=ONCE
+        )
+        assert (await failure_of(node)).message.endswith("exited with 4: [secret]")
+
+
 @pytest.mark.parametrize(("cap", "most"), [(2, 2), (0, 6)])
 async def test_the_cap_on_concurrent_actions(tmp_path, monkeypatch, cap, most):
     at_once, seen, start = set(), [], ProcessDriver.start

@@ -5,7 +5,10 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from orlop.agent.drivers.base import Found, Started
 from orlop.agent.drivers.docker.driver import DockerDriver
+from orlop.agent.memory import Memory
+from orlop.agent.supervisor import Supervisor
 from orlop.agent.usage import Sampler
 from tests.agent.test_supervisor import running
 
@@ -27,3 +30,11 @@ async def test_no_answer_ends_the_agent(monkeypatch, stats):
     driver, call = engine_that_answers(monkeypatch, stats)
     assert await Sampler(running(), {"docker": driver}, only_autoscaled=False).sample() == {}
     call.assert_awaited_once()
+
+
+async def test_a_task_that_no_order_has_named_is_not_taken_to_autoscale(monkeypatch):
+    driver, call = engine_that_answers(monkeypatch, None)
+    supervisor = Supervisor(Memory(), {}, ["docker"], "boot")
+    supervisor.surveyed("docker", [Found("t", "other", "other", "app", "web", Started("run"), None)], 0)
+    assert await Sampler(supervisor, {"docker": driver}, only_autoscaled=True).sample() == {}
+    call.assert_not_awaited()

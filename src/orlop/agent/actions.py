@@ -9,6 +9,7 @@ from typing import TypeVar
 import structlog
 
 from orlop.agent.drivers.base import Command, Driver, Exit, Started
+from orlop.agent.faults import cause_of, surviving
 from orlop.agent.health import Tracker, effective_check
 from orlop.agent.launching import Launcher
 from orlop.agent.memory import LocalTask
@@ -72,7 +73,8 @@ class Actions:
         try:
             if before:
                 await asyncio.wait([before])
-            await act[instruction.action](self._supervisor.tasks[instruction.task_id])
+            with surviving("an action on a task failed"):
+                await act[instruction.action](self._supervisor.tasks[instruction.task_id])
             self._changed()
         finally:
             if self._running.get(instruction.task_id) is asyncio.current_task():
@@ -81,12 +83,9 @@ class Actions:
     async def _start(self, task: LocalTask) -> None:
         try:
             started = await self._launch(task)
-        except OrlopError as error:
-            is_blameless = isinstance(error, Unavailable)
-            self._supervisor.could_not_start(task.id, str(error), time.monotonic(), is_blameless=is_blameless)
         except Exception as error:
-            log.exception("a bug was met; please report it", task=task.id)
-            self._supervisor.could_not_start(task.id, f"the agent met a bug: {error!r}", time.monotonic())
+            cause, is_blameless = self._redact(task, cause_of(error)), isinstance(error, Unavailable)
+            self._supervisor.could_not_start(task.id, cause, time.monotonic(), is_blameless=is_blameless)
         else:
             self._supervisor.started(task.id, started, time.monotonic())
 
@@ -103,7 +102,7 @@ class Actions:
         try:
             for hook in bundle.spec.task.post_start:
                 await _run_hook(driver, task.id, "post_start", hook)
-        except OrlopError:
+        except Exception:
             await driver.stop(task.id, "SIGKILL", 0)
             raise
         return started
@@ -128,14 +127,11 @@ class Actions:
         tracker = Tracker(check, task.status.health, task.started_at)
         while tracker.health != "unhealthy":
             await asyncio.sleep(tracker.delay_s(time.monotonic()))
-            try:
+            fault = None
+            # After an OrlopError the engine is away, or the task has just ended.
+            with surviving("a task could not be probed"), suppress(OrlopError):
                 fault = await probe(self._drivers[task.driver], task, check, tracker.timeout_s, self._address)
-            except OrlopError:
-                continue  # The engine is away, or the task has just ended.
-            except Exception:
-                log.exception("a bug was met; please report it", task=task.id)
-                continue
-            if tracker.observe(not fault, time.monotonic()):
+            if fault is not None and tracker.observe(not fault, time.monotonic()):
                 self._supervisor.health_changed(
                     task.id, tracker.health, self._redact(task, fault), time.monotonic()
                 )
@@ -171,18 +167,14 @@ class Actions:
         if spec:
             await self._network.leave_rotation(task.id, spec)
         if spec and spec.task.pre_stop and task.status.paused and task.driver in self._drivers:
-            with suppress(OrlopError):
+            with surviving("a task could not be unpaused"), suppress(OrlopError):
                 await self._drivers[task.driver].unpause(task.id)
         for hook in spec.task.pre_stop if spec and task.run_id and task.driver in self._drivers else ():
             try:
                 async with asyncio.timeout(grace_s):
                     await _run_hook(self._drivers[task.driver], task.id, "pre_stop", hook)
-            except (OrlopError, TimeoutError) as error:
-                log.warning(
-                    "a pre_stop hook failed",
-                    task=task.id,
-                    cause=self._redact(task, str(error) or "timed out"),
-                )
+            except Exception as error:
+                log.warning("a pre_stop hook failed", task=task.id, cause=self._redact(task, cause_of(error)))
 
         async def stop(driver: Driver) -> None:
             async with self._permit:
@@ -221,7 +213,7 @@ class Actions:
     async def _last_output(self, task: LocalTask) -> str:
         lines = []
         if driver := self._drivers.get(task.driver):
-            with suppress(OrlopError, TimeoutError):
+            with surviving("the last output of a task could not be read"), suppress(OrlopError, TimeoutError):
                 async with asyncio.timeout(2):
                     async with aclosing(
                         driver.logs(task.id, follow=False, tail=_LAST_LINES, after_ns=0)

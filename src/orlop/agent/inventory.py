@@ -11,8 +11,8 @@ import structlog
 from orlop import __version__
 from orlop.agent.config import Config
 from orlop.agent.drivers.base import Driver, Engine, Site
+from orlop.agent.faults import cause_of
 from orlop.agent.machine import Machine
-from orlop.model.errors import OrlopError
 from orlop.model.node import NodeFacts, VolumeReport
 from orlop.pki.trust import is_loopback
 
@@ -63,6 +63,7 @@ class Inventory:
         self._address = address
         self._drivers = drivers
         self.open: dict[str, Driver] = {}
+        self._opening = {name: asyncio.Lock() for name in drivers}
         self._engines: dict[str, Engine] = {}
         self._volumes: dict[str, list[VolumeReport]] = {}
         self._faults: dict[str, str] = {}
@@ -84,12 +85,13 @@ class Inventory:
     async def _refresh(self, name: str, driver: Driver) -> None:
         try:
             async with asyncio.timeout(_ANSWER_S):
-                if name not in self.open:
-                    self._engines[name] = await driver.open()
-                    self.open[name] = driver
+                async with self._opening[name]:  # An errand may refresh at the same moment as the node.
+                    if name not in self.open:
+                        self._engines[name] = await driver.open()
+                        self.open[name] = driver
                 self._volumes[name] = await driver.volumes()
-        except (OrlopError, TimeoutError) as error:
-            fault = str(error) or "it does not answer"
+        except Exception as error:
+            fault = cause_of(error)
             if self._faults.get(name) != fault:
                 log.warning("a driver is not available", driver=name, cause=fault)
             self._faults[name] = fault

@@ -11,6 +11,7 @@ import structlog
 from msgspec.structs import replace
 
 from orlop.agent.config import Config
+from orlop.agent.faults import cause_of, surviving
 from orlop.agent.identity import Identity, load_identity, new_identity, save_identity, with_own_address
 from orlop.agent.machine import Machine, detect
 from orlop.agent.node import Node
@@ -132,14 +133,14 @@ class Agent:
         while True:
             try:
                 await self._connect()
-            except OrlopError as error:
+            except Exception as error:
                 self._note_failure("no stream to the server; the tasks carry on", error)
             await self._back_off()
 
-    def _note_failure(self, event: str, error: OrlopError) -> None:
-        if str(error) != self._last_failure:
-            self._last_failure = str(error)
-            log.warning(event, cause=str(error))
+    def _note_failure(self, event: str, error: Exception) -> None:
+        if (cause := cause_of(error)) != self._last_failure:
+            self._last_failure = cause
+            log.warning(event, cause=cause)
 
     async def _back_off(self) -> None:
         # The jitter spreads out the agents of a server that has just come back.
@@ -237,6 +238,7 @@ class Agent:
         return decoded
 
     async def _run_errand(self, request: wire.OpenChannel) -> None:
-        with suppress(OrlopError):  # The server has given up waiting, and has told its caller.
+        # After an OrlopError the server has given up waiting, and has told its caller.
+        with surviving("an errand failed"), suppress(OrlopError):
             async with self._uplink.socket(f"channels/{request.id}") as socket:
                 await self._node.errands.run(request.errand, socket)

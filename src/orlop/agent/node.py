@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from orlop.agent.actions import Actions
 from orlop.agent.config import Config
 from orlop.agent.errands import Errands
+from orlop.agent.faults import surviving
 from orlop.agent.identity import Identity
 from orlop.agent.inventory import Inventory, make_drivers
 from orlop.agent.launching import Launcher
@@ -96,9 +97,10 @@ class Node:
     async def look_around(self) -> None:
         await self._inventory.refresh()
         await self._network.begin()
-        for name, driver in self._inventory.open.items():
+        for name, driver in list(self._inventory.open.items()):
             if time.monotonic() >= self._surveyed_at.get(name, -_SURVEY_S) + _SURVEY_S:
-                with suppress(OrlopError, TimeoutError):  # The inventory tells of a driver that is away.
+                # The inventory tells of a driver that is away.
+                with surviving("a driver's tasks could not be listed"), suppress(OrlopError, TimeoutError):
                     found = await asyncio.wait_for(driver.survey(), _SURVEY_S)
                     self._surveyed_at[name] = time.monotonic()
                     self.supervisor.surveyed(name, found, time.monotonic())
@@ -157,37 +159,38 @@ class Node:
     async def _keep_looking(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_AROUND_S)
-            await self.look_around()
+            with surviving("the node could not be looked over"):
+                await self.look_around()
 
     async def _keep_sampling(self) -> None:
         sampler = Sampler(self.supervisor, self._inventory.open, only_autoscaled=True)
         while True:
             await asyncio.sleep(SAMPLE_S)
-            if (usage := await sampler.sample()) and self._listener:
-                self._listener(Report(usage=usage))
+            with surviving("the tasks could not be measured"):
+                if (usage := await sampler.sample()) and self._listener:
+                    self._listener(Report(usage=usage))
 
     async def _keep_measuring(self) -> None:
         sampler = Sampler(self.supervisor, self._inventory.open, only_autoscaled=False)
         told: dict[str, Usage] = {}
         while True:
             await asyncio.sleep(MEASURE_S if told else SAMPLE_S)  # The first figures should come soon.
-            measured = await sampler.sample()
-            if (measured or told) and self._listener:
-                self._listener(Report(measured=measured))
-            told = measured
+            with surviving("the tasks could not be measured"):
+                measured = await sampler.sample()
+                if (measured or told) and self._listener:
+                    self._listener(Report(measured=measured))
+                told = measured
 
     async def _keep_pruning(self) -> None:
         while True:
             await asyncio.sleep(_PRUNE_S)
             specs = [bundle.spec.task for bundle in self.supervisor.bundles.values()]
-            try:
+            with surviving("pruning failed, and will be tried again"):
                 await asyncio.to_thread(
                     self._projects.prune, {mount.blob for spec in specs for mount in spec.mounts}
                 )
                 for driver in list(self._inventory.open.values()):
                     await driver.prune({spec.image for spec in specs})
-            except (OrlopError, OSError) as error:
-                log.warning("pruning failed, and will be tried again", cause=str(error))
 
     def _network_changed(self) -> None:
         self._tell_inventory()

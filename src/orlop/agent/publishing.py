@@ -38,7 +38,7 @@ class Publisher:
         self._process: subprocess.Popen[bytes] | None = None
         self._failure = ""
         self._opening_until = 0.0
-        self.claimed: set[Published] = set()
+        self.claimed: set[Published] = set()  # The ports that are ours on this node.
         self.is_opening = False  # The forwarder has yet to say whether it got a port.
         directory.mkdir(0o700, exist_ok=True)
         with suppress(FileExistsError):
@@ -46,8 +46,7 @@ class Publisher:
 
     def publish(
         self, ports: Mapping[Published, list[tuple[str, int]]], fence: Fence | None, only_on: tuple[str, ...]
-    ) -> set[Published]:
-        """Returns the ports that are ours on this node."""
+    ) -> None:
         sockets = {port: _sockets(port, only_on) for port in ports}
         listeners = {each: ports[port] for port, found in sockets.items() for each in found}
         if listeners != self._published and fence:
@@ -63,7 +62,6 @@ class Publisher:
         self.is_opening = (
             bool(listeners.keys() - status.open - refused) and time.monotonic() < self._opening_until
         )
-        return self.claimed
 
     def withdraw(self) -> None:
         self._path.unlink(missing_ok=True)

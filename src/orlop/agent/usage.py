@@ -36,12 +36,12 @@ class Sampler:
 
     async def sample(self) -> dict[str, Usage]:
         """CPU use is a rate, so a task is in it from its second time on."""
-        bundles = self._supervisor.bundles
         tasks = [
             task
             for task in self._supervisor.tasks.values()
             if task.status.state is TaskState.RUNNING
-            and (not self._only_autoscaled or bundles[task.revision].spec.autoscale)
+            # One that a driver found, and that no order has named, has no spec.
+            and (not self._only_autoscaled or ((spec := self._supervisor.spec(task)) and spec.autoscale))
         ]
         attempts = {task.id: (task.id, task.status.attempt) for task in tasks}
         before, self._last, usage = self._last, {}, {}

@@ -18,6 +18,7 @@ import structlog
 from orlop.agent.config import Config
 from orlop.agent.drivers.base import Driver, Launch
 from orlop.agent.drivers.docker import DockerDriver
+from orlop.agent.faults import cause_of, surviving
 from orlop.agent.network import checks, firewall, joining, kernel, tools
 from orlop.agent.network.kernel import Kernel
 from orlop.agent.network.naming import Naming
@@ -27,7 +28,7 @@ from orlop.agent.network.tunnel import Key, Underlay
 from orlop.agent.publishing import Publisher
 from orlop.agent.supervisor import Supervisor
 from orlop.model import traefik
-from orlop.model.errors import Conflict, OrlopError, Unavailable
+from orlop.model.errors import Conflict, Unavailable
 from orlop.model.network import Member, NetworkFacts, Site, cluster_networks, gateway_of
 from orlop.model.spec import ServiceSpec
 from orlop.model.status import TaskState
@@ -262,13 +263,16 @@ class Network:
             return
         self._applied, self.view = inputs, view
         site = self._picture.site
-        claimed = self._publisher.publish(
-            view.ports, self._supervisor.memory.fence, site.settings.publish_on if site else ()
-        )
+        with surviving("the published ports could not be brought up to date"):
+            self._publisher.publish(
+                view.ports, self._supervisor.memory.fence, site.settings.publish_on if site else ()
+            )
         if self._kernel:
+            claimed = self._publisher.claimed & view.ports.keys()
             self._fault = await _failure_of(self._kernel.apply(view, claimed, verify=verify))
             if verify:
-                self._naming.keep_only(self._supervisor.tasks)
+                with surviving("the resolv.conf of a task that has gone could not be removed"):
+                    self._naming.keep_only(self._supervisor.tasks)
 
     async def _follow_site(self) -> None:
         held, wanted = self._picture.held, self._picture.site
@@ -311,7 +315,7 @@ class Network:
             view = self._look(site)
             await joined.apply(view, self._publisher.claimed & view.ports.keys(), verify=True)
             await joined.plugs.verify(view)
-        except (OrlopError, OSError):
+        except Exception:
             self._rejoin = (site, time.monotonic() + _REJOIN_S)
             if held:
                 self._kernel = self._kernel_for(held)
@@ -326,7 +330,7 @@ class Network:
         kept, self._kernel = self._kernel, None  # Or the engine's network might be made again meanwhile.
         try:
             await kernel.dismantle(self._engine, self._directory)
-        except (OrlopError, OSError):
+        except Exception:
             self._kernel = kept
             raise
         self._picture.held, self._fault = None, ""
@@ -372,6 +376,6 @@ class Network:
 async def _failure_of(work: Awaitable[None]) -> str:
     try:
         await work
-    except (OrlopError, OSError) as error:
-        return str(error).rstrip(".")
+    except Exception as error:
+        return cause_of(error).rstrip(".")
     return ""

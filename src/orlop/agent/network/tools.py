@@ -23,9 +23,10 @@ async def run(program: str, *arguments: object, input: str = "") -> str:
         raise Unavailable(f"`{program}` is not installed")
     argv = [path, *map(str, arguments)]
     try:
-        # In a thread, so that a cancelled caller leaves no change half made.
+        # In a thread, so that a cancelled caller leaves no change half made. Other people's comments and
+        # names of links come back as they were written, in any encoding.
         done = await asyncio.to_thread(
-            subprocess.run, argv, input=input, capture_output=True, text=True, timeout=_TIMEOUT_S
+            subprocess.run, argv, input=input, capture_output=True, errors="replace", timeout=_TIMEOUT_S
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Unavailable(f"`{program}` failed: {error}") from error

@@ -75,7 +75,9 @@ class Api:
                 self.version = agree_on_version(about)
                 self._client.api_version = "v" + ".".join(map(str, self.version))
                 self.podman = any("Podman" in part["Name"] for part in about.get("Components") or ())
-                self.info = await self.call("GET", "info")
+                if not (info := await self.call("GET", "info")):
+                    raise Unavailable("the container engine does not say what it is")
+                self.info = info
 
     async def close(self) -> None:
         await self._client.close()

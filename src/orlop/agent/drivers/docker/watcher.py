@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 from orlop.agent.drivers.docker import marks
 from orlop.agent.drivers.docker.api import Api
+from orlop.agent.faults import surviving
 from orlop.model.errors import Unavailable
 
 LIST_EVERY_S = 15
@@ -36,10 +37,8 @@ class Watcher:
     @contextmanager
     def watching(self, container_id: str) -> Iterator[asyncio.Event]:
         """Gives an event that is set if the container may have stopped. Look only after entering."""
-        for loop in self._loops:
-            if loop.done():
-                cause = None if loop.cancelled() else loop.exception()
-                raise Unavailable("the container engine is no longer being watched") from cause
+        if any(loop.done() for loop in self._loops):
+            raise Unavailable("the container engine is no longer being watched")
         hint = asyncio.Event()
         hints = self._hints.setdefault(container_id, set())
         hints.add(hint)
@@ -51,11 +50,11 @@ class Watcher:
                 del self._hints[container_id]
 
     async def _follow(self) -> None:
-        with suppress(Unavailable):
+        with _riding_out():
             await self._read_events()
         while True:
             await asyncio.sleep(RECONNECT_S)
-            with suppress(Unavailable):
+            with _riding_out():
                 await self._api.greet()  # It may have been upgraded, and refuse the version that we used.
                 await self._read_events()
 
@@ -76,7 +75,7 @@ class Watcher:
     async def _list_on_a_timer(self) -> None:
         while True:
             await asyncio.sleep(LIST_EVERY_S)
-            with suppress(Unavailable):
+            with _riding_out():
                 await self._list()
 
     async def _list(self) -> None:
@@ -88,3 +87,10 @@ class Watcher:
         for container_id in container_ids:
             for hint in self._hints.get(container_id, ()):
                 hint.set()
+
+
+@contextmanager
+def _riding_out() -> Iterator[None]:
+    """If watching ended, no container's exit would be noticed again."""
+    with surviving("the container engine's answer was not understood"), suppress(Unavailable):
+        yield
