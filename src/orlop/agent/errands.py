@@ -9,9 +9,9 @@ from typing import assert_never
 
 import aiohttp
 import msgspec
-import structlog
 
 from orlop.agent.drivers.base import Command, Driver, Session
+from orlop.agent.faults import cause_of
 from orlop.agent.launching import Launcher
 from orlop.agent.memory import LocalTask
 from orlop.agent.network.network import Network
@@ -26,8 +26,6 @@ from orlop.model.wire import Frame
 
 _CHUNK_BYTES = 2**18
 _LOG_BACKLOG = 256
-
-log = structlog.get_logger()
 
 
 class Channel:
@@ -81,11 +79,8 @@ class Errands:
             kind, result = Frame.DONE, await self._do(errand, channel)
         except Exception as raised:
             error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
-            if isinstance(error, ConnectionError):
-                return
             if not isinstance(error, OrlopError):
-                log.exception("a bug was met; please report it")
-                error = OrlopError(f"the agent met a bug: {error!r}")
+                error = OrlopError(cause_of(error))
             kind, result = Frame.ERROR, wire.Refusal(error.code, error.message, error.hint)
         with suppress(ConnectionError):
             await channel.send(kind, msgspec.json.encode(result))
@@ -262,17 +257,17 @@ def _check_port(host: str, port: int, protocol: str) -> None:
     if protocol == "sctp":
         return
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.socket(family, socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM) as probe:
-        if protocol == "tcp":
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
+    try:
+        with socket.socket(family, socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM) as probe:
+            if protocol == "tcp":
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((host, port))
-        except PermissionError:
-            raise CouldNotStart(
-                f"port {port}/{protocol} needs root, and the agent runs without", "Publish a port above 1023."
-            ) from None
-        except OSError as error:
-            raise Conflict(
-                f"port {port}/{protocol} cannot be had: {error.strerror}",
-                "Stop the program that has it, or publish another port.",
-            ) from error
+    except PermissionError:
+        raise CouldNotStart(
+            f"port {port}/{protocol} needs root, and the agent runs without", "Publish a port above 1023."
+        ) from None
+    except OSError as error:
+        raise Conflict(
+            f"port {port}/{protocol} cannot be had: {error.strerror}",
+            "Stop the program that has it, or publish another port.",
+        ) from error

@@ -88,7 +88,8 @@ class ProcessSession:
 
     async def resize(self, rows: int, columns: int) -> None:
         if self._tty and self._input is not None:
-            fcntl.ioctl(self._input, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+            with suppress(struct.error):  # No terminal has such a size.
+                fcntl.ioctl(self._input, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
     async def wait(self) -> int:
         assert self._listener

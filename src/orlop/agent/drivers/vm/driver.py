@@ -242,7 +242,7 @@ class VmDriver:
 
     async def _refuse_if_attached(self, name: str, *, even_to_read: bool) -> None:
         await self.survey()
-        for record in [guest.record for guest in self._guests.values()]:
+        for record in [guest.record for guest in list(self._guests.values())]:
             is_attached = any(
                 a.name == name and (even_to_read or not a.read_only) for a in record.attachments
             )
