@@ -46,8 +46,10 @@ class Projects:
                 async with self._locks[folder]:
                     await asyncio.to_thread(merge, shipment, folder)
                     await asyncio.to_thread(_label, folder, name)
-        path = (folder / _ROOT / mount.subpath).resolve()
-        if not path.is_relative_to(folder.resolve()):
+        # Beside the root lie the label and the manifest, which no task may write.
+        root = folder.resolve() / _ROOT
+        path = Path(os.path.realpath(root / mount.subpath))
+        if not path.is_relative_to(root):
             raise CouldNotStart(
                 f"{mount.source}/{mount.subpath} is a link that leads out of the project's folder"
             )

@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 from contextlib import suppress
-from ipaddress import IPv4Network, ip_address
+from ipaddress import IPv4Network, IPv6Address, ip_address
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +120,8 @@ def _is_outside(zone: Zone, server: str) -> bool:
         address = ip_address(server)
     except ValueError:
         return False
+    if isinstance(address, IPv6Address):
+        address = address.ipv4_mapped or address
     return not (address.is_loopback or address.is_unspecified or address in IPv4Network(zone.range))
 
 
