@@ -35,7 +35,6 @@ def is_untouched(outside):
     return os.listdir(outside) == ["note"] and note.read_text() == "mine" and note.stat().st_nlink == 1
 
 
-@pytest.mark.parametrize("keep_outward_links", [False, True])
 @pytest.mark.parametrize(
     "entries",
     [
@@ -48,13 +47,9 @@ def is_untouched(outside):
         pytest.param([(DEVICE, "null", "")], id="device"),
     ],
 )
-def test_a_way_out_is_refused(tmp_path, outside, entries, keep_outward_links):
+def test_a_way_out_is_refused(tmp_path, outside, entries):
     with pytest.raises(Invalid):
-        unpack(
-            write_tar(tmp_path / "tar", entries, outside),
-            tmp_path / "in",
-            keep_outward_links=keep_outward_links,
-        )
+        unpack(write_tar(tmp_path / "tar", entries, outside), tmp_path / "in")
     assert is_untouched(outside)
 
 
@@ -66,21 +61,12 @@ def test_a_way_out_is_refused(tmp_path, outside, entries, keep_outward_links):
         pytest.param([(LINK, "a/up", "../outside"), (HARD_LINK, "door", "a/up")], id="moved by a hard link"),
     ],
 )
-def test_a_link_that_leads_outside_is_kept_only_on_request(tmp_path, outside, entries):
+def test_a_link_that_leads_outside_is_kept_and_never_followed(tmp_path, outside, entries):
     tar = write_tar(tmp_path / "tar", entries, outside)
-    with pytest.raises(Invalid, match="'door' leads outside"):
-        unpack(tar, tmp_path / "strict")
-    assert not (tmp_path / "strict" / "door").is_symlink()
-    unpack(tar, tmp_path / "lenient", keep_outward_links=True)
-    assert (tmp_path / "lenient" / "door").resolve() == outside
-    delete(tmp_path / "lenient")
+    unpack(tar, tmp_path / "in")
+    assert (tmp_path / "in" / "door").resolve() == outside
+    delete(tmp_path / "in")
     assert is_untouched(outside)
-
-
-def test_a_link_may_loop_but_not_leave_and_come_back(tmp_path, outside):
-    unpack(write_tar(tmp_path / "tar", [(LINK, "a", "b"), (LINK, "b", "a")], outside), tmp_path / "in")
-    with pytest.raises(Invalid, match="leads outside"):
-        unpack(write_tar(tmp_path / "tar", [(LINK, "c", "../in/note")], outside), tmp_path / "in")
 
 
 def test_a_file_replaces_a_link_of_its_name(tmp_path, outside):

@@ -14,24 +14,21 @@ from orlop.model.errors import Invalid
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _CHUNK_BYTES = 2**18
-_MOST_LINKS = 40  # The kernel follows no more, so a longer chain leads nowhere.
 
 
-def unpack(tar_path: Path, destination: Path, *, keep_outward_links: bool = False) -> None:
+def unpack(tar_path: Path, destination: Path) -> None:
     """Unpacks a tar, compressed or not, and writes nothing outside `destination`.
 
-    `Invalid` is raised for a broken tar, a device, a path that is absolute, climbs with `..` or goes through
-    a link, and a link that leads outside. With `keep_outward_links` that last is made all the same. Setuid
-    and setgid bits of files are dropped, and owners are kept only by root. After a failure a part may have
-    been unpacked, so unpack beside the final place and rename.
+    `Invalid` is raised for a broken tar, a device, and a path that is absolute, climbs with `..` or goes
+    through a link. A link that leads outside is made, since a volume may well link to /usr/bin/python3.
+    Setuid and setgid bits of files are dropped, and owners are kept only by root. After a failure a part may
+    have been unpacked, so unpack beside the final place and rename.
     """
     destination.mkdir(parents=True, exist_ok=True)
     try:
         with tarfile.open(tar_path) as tar:
             for entry in tar:
                 _unpack_entry(tar, entry, destination)
-            if not keep_outward_links:
-                _refuse_outward_links(tar.getmembers(), destination)
             # Last and from the inside out, since a folder may be read-only, and filling it changes its time.
             for entry in sorted(filter(tarfile.TarInfo.isdir, tar), key=lambda it: _parts(it.name))[::-1]:
                 with folder_beneath(destination, _parts(entry.name)) as folder:
@@ -136,33 +133,6 @@ def _set_attributes(descriptor: int, entry: tarfile.TarInfo) -> None:
             os.fchown(descriptor, entry.uid, entry.gid)
     os.fchmod(descriptor, entry.mode & (0o3777 if entry.isdir() else 0o777))
     os.utime(descriptor, (entry.mtime, entry.mtime))
-
-
-def _refuse_outward_links(entries: list[tarfile.TarInfo], destination: Path) -> None:
-    # Only now can we tell, since one link may lead through another that came later.
-    links = [entry.name for entry in entries if entry.issym() or entry.islnk()]
-    outward = [name for name in links if _leads_out(destination, name)]
-    for name in outward:
-        (destination / name).unlink(missing_ok=True)
-    if outward:
-        raise Invalid(f"the archive's link {outward[0]!r} leads outside it")
-
-
-def _leads_out(root: Path, name: str) -> bool:
-    """Not realpath: a link that leaves and comes back in would stay outside once `root` is renamed."""
-    here, ahead, links = root, list(_parts(name)), 0
-    while ahead and links <= _MOST_LINKS:
-        step = ahead.pop(0)
-        if step.startswith("/") or (step == ".." and here == root):
-            return True
-        if step == "..":
-            here = here.parent
-        elif os.path.islink(here / step):
-            ahead[:0] = (here / step).readlink().parts
-            links += 1
-        else:
-            here /= step
-    return False
 
 
 def _walk(folder: Path) -> Iterator[Path]:

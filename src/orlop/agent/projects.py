@@ -141,9 +141,7 @@ async def _unpack(chunks: AsyncIterator[bytes], folder: Path, below: str) -> Non
         with (scratch / "tar").open("wb") as file:
             async for chunk in chunks:
                 file.write(chunk)
-        await asyncio.to_thread(
-            archive.unpack, scratch / "tar", scratch / "out" / below, keep_outward_links=True
-        )
+        await asyncio.to_thread(archive.unpack, scratch / "tar", scratch / "out" / below)
         if not below:
             await asyncio.to_thread(_stamp, scratch / "out")
         (scratch / "out").rename(folder)

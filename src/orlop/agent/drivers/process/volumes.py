@@ -89,8 +89,7 @@ class Volumes:
 
 def _install(work: Path, path: Path) -> None:
     try:
-        # A volume may well link to /usr/bin/python3, say, and must come back as it was exported.
-        unpack(work / "tar", work / "files", keep_outward_links=True)
+        unpack(work / "tar", work / "files")
         (work / "files").chmod(0o700)
         (work / "files").rename(path)
     finally:
