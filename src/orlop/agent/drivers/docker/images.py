@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import msgspec
 
 from orlop.agent.drivers.base import Launch, Site
+from orlop.agent.drivers.concurrency import Shared
 from orlop.agent.drivers.docker.api import Api, Json, Refused, route
-from orlop.agent.drivers.docker.concurrency import Shared
 from orlop.agent.drivers.docker.failures import could_not_fetch
 from orlop.model.errors import CouldNotStart
 from orlop.model.spec import HealthCheck, RegistryLogin, TaskSpec

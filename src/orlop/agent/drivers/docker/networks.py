@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from orlop.agent.drivers.base import Launch
+from orlop.agent.drivers.concurrency import InTurn, Shared
 from orlop.agent.drivers.docker import marks
 from orlop.agent.drivers.docker.api import Api, Json, Refused, route
-from orlop.agent.drivers.docker.concurrency import InTurn, Shared
 from orlop.agent.drivers.docker.failures import could_not
 from orlop.model.errors import CouldNotStart, Unavailable
 from orlop.model.network import is_cluster_wide

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from orlop.agent.drivers.base import Launch, Site, Started
+from orlop.agent.drivers.concurrency import InTurn
 from orlop.agent.drivers.docker import config, marks, mounts, ports
 from orlop.agent.drivers.docker.api import CALL_TIMEOUT_S, Api, Refused, route
-from orlop.agent.drivers.docker.concurrency import InTurn
 from orlop.agent.drivers.docker.container import Container
 from orlop.agent.drivers.docker.failures import could_not_start, is_taken_port
 from orlop.agent.drivers.docker.files import Files

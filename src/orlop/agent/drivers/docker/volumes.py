@@ -12,9 +12,9 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 
 from orlop.agent.drivers.base import Launch, Site
+from orlop.agent.drivers.concurrency import InTurn, Shared
 from orlop.agent.drivers.docker import marks, tars
 from orlop.agent.drivers.docker.api import Api, Json, Refused, route
-from orlop.agent.drivers.docker.concurrency import InTurn, Shared
 from orlop.agent.drivers.docker.failures import could_not
 from orlop.model.errors import Conflict, CouldNotStart, Invalid, NotFound, Unavailable
 from orlop.model.node import VolumeReport

@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 
 from orlop.agent.drivers.base import Site
-from orlop.agent.drivers.docker.concurrency import Shared
+from orlop.agent.drivers.concurrency import Shared
 from orlop.model.errors import CouldNotStart, Invalid
 from orlop.model.guest import Asset, check_checksum
 from orlop.model.limits import MAX_BLOB_BYTES

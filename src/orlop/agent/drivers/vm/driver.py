@@ -14,7 +14,7 @@ import msgspec
 from orlop.agent.archive import delete, pack
 from orlop.agent.config import VmSettings
 from orlop.agent.drivers.base import Command, Engine, Exit, Found, Launch, Output, Session, Site, Started
-from orlop.agent.drivers.docker.concurrency import InTurn
+from orlop.agent.drivers.concurrency import InTurn
 from orlop.agent.drivers.process.logs import LogReader
 from orlop.agent.drivers.process.volumes import NAME
 from orlop.agent.drivers.vm import images
