@@ -122,6 +122,13 @@ async def test_the_cap_on_concurrent_actions(tmp_path, monkeypatch, cap, most):
     assert max(seen) == most
 
 
+async def test_an_import_that_a_crash_cut_short_is_deleted(tmp_path):
+    (tmp_path / "written/incoming-x/out").mkdir(parents=True)
+    (tmp_path / "written/kept").mkdir()
+    async with node_in(tmp_path):
+        assert [path.name for path in (tmp_path / "written").iterdir()] == ["kept"]
+
+
 @pytest.mark.parametrize(("least", "problem"), [(2**60, "low on disk"), (1, "")])
 async def test_a_node_low_on_disk_says_so(tmp_path, least, problem):
     async with node_in(tmp_path, min_free_disk_bytes=least) as node:

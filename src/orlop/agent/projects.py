@@ -23,6 +23,7 @@ from orlop.model.spec import Mount
 
 _ROOT = "root"
 _LABEL = "name"
+_INCOMING = "incoming-"
 _UNUSED_FOR_S = 3600
 
 
@@ -34,6 +35,9 @@ class Projects:
         self._locks = defaultdict[Path, asyncio.Lock](asyncio.Lock)
         for folder in (self._shipped, self._written):
             folder.mkdir(0o711, exist_ok=True)
+            for unfinished in folder.glob(f"{_INCOMING}*"):  # An agent died while it received this.
+                with suppress(OSError):
+                    archive.delete(unfinished)
 
     async def path_of(self, app: str, mount: Mount, *, is_trial: bool) -> Path:
         if mount.local_path:
@@ -136,7 +140,7 @@ async def _verified(chunks: AsyncIterator[bytes], blob: str) -> AsyncIterator[by
 
 async def _unpack(chunks: AsyncIterator[bytes], folder: Path, below: str) -> None:
     """The folder appears whole or not at all."""
-    scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix="incoming-"))
+    scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix=_INCOMING))
     try:
         with (scratch / "tar").open("wb") as file:
             async for chunk in chunks:
