@@ -8,6 +8,7 @@ peers:
 
 import asyncio
 import os
+import signal
 import statistics
 import sys
 from collections.abc import Awaitable, Callable
@@ -21,6 +22,7 @@ from benchmarks._peers.orlop import Orlop, OrlopOnZooKeeper
 from benchmarks._peers.placing import Figures
 from benchmarks._peers.scheduler import PROGRAMS, Scheduler
 from benchmarks._report import Report, options
+from orlop.agent.drivers.process.keeper.spawn import become_subreaper
 
 Sides = dict[str, Callable[[], Awaitable[Figures]]]
 
@@ -135,6 +137,8 @@ def main() -> None:
         sys.exit(f"the peers are not in {PROGRAMS}; see --help, or set ORLOP_PEERS to their folder")
     if not os.environ.get(_ISOLATED):
         _isolate()
+    become_subreaper()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     comparison = Comparison(given.runs, given.side)
     for part in given.part or PARTS:
         getattr(comparison, part)()

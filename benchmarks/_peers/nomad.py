@@ -54,7 +54,9 @@ class Nomad(Scheduler):
 
     async def start(self, nodes: int) -> None:
         await self._start_agent(_COMMON)
-        await each(_register, (range(first, nodes, 16) for first in range(16)))
+        # Nomad refuses nodes for a moment after it has begun to lead.
+        await until(lambda: _register(range(1)))
+        await each(_register, (range(first, nodes, 16) for first in range(1, 17)))
         assert len(await self.call("GET", "/v1/nodes")) == nodes
 
     async def submit(self, services: dict[str, int]) -> None:
@@ -113,7 +115,7 @@ class Nomad(Scheduler):
         await self.call("PUT", "/v1/jobs", {"Job": {"ID": name, "Datacenters": ["*"], "TaskGroups": [group]}})
 
 
-async def _register(numbers: range) -> None:
+async def _register(numbers: range) -> bool:
     reader, writer = await asyncio.open_connection("127.0.0.1", 4647)
     writer.write(b"\x01")
     for number in numbers:
@@ -121,8 +123,10 @@ async def _register(numbers: range) -> None:
         writer.write(
             msgspec.msgpack.encode(head) + msgspec.msgpack.encode({"Region": "global", "Node": _node(number)})
         )
-        await reader.readuntil(b"SchedulingEligibility")  # A field that each answer has once.
+        async with asyncio.timeout(5):
+            await reader.readuntil(b"SchedulingEligibility")  # Each answer but a refusal has this field once.
     writer.close()
+    return True
 
 
 def _node(number: int) -> dict[str, Any]:

@@ -18,11 +18,15 @@ class Orlop(Scheduler):
     url = "https://127.0.0.1:7420"
     server_flags: tuple[str, ...] = ()
     _crowd: asyncio.subprocess.Process | None = None
+    _has_node = False
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._crowd and self._crowd.returncode is None:
             self._crowd.kill()
             await self._crowd.wait()
+        if self._has_node and not error:  # So that its tasks' control groups go too.
+            await self.call("DELETE", "/v1/apps/run")
+            await until(self._is_empty)
         await super().__aexit__(kind, error, traceback)
 
     async def start(self, nodes: int) -> None:
@@ -31,6 +35,7 @@ class Orlop(Scheduler):
             *(sys.executable, "-m", "benchmarks._agents", self.folder / "server/join.token", str(nodes)),
             stdout=subprocess.PIPE,
         )
+        self.stand_ins_pid = self._crowd.pid
         await self._all_connected()
 
     async def restart(self) -> None:
@@ -66,6 +71,7 @@ class Orlop(Scheduler):
             return any(node["connected"] for node in await self.call("GET", "/v1/nodes"))
 
         await until(is_connected)
+        self._has_node = True
 
     async def run(self, command: list[str], count: int) -> None:
         await self.deploy("run", TaskSpec(driver="process", command=tuple(command)), count)
@@ -84,6 +90,9 @@ class Orlop(Scheduler):
             return await self.call("GET", "/v1/cluster")
 
         await until(answers)
+
+    async def _is_empty(self) -> bool:
+        return not await self.call("GET", "/v1/tasks")
 
     async def _all_connected(self) -> None:
         assert self._crowd and self._crowd.stdout

@@ -33,7 +33,7 @@ async def processes(scheduler: Orlop | Nomad, count: int = 200) -> Figures:
     await asyncio.sleep(2)
     cpu_before_s, began = cpu_s(scheduler.family()), time.clock_gettime(time.CLOCK_BOOTTIME)
     await scheduler.run(_COMMAND, count)
-    async with asyncio.timeout(600):
+    async with asyncio.timeout(120):
         while len(tasks := list(filter(_is_task, family := scheduler.family()))) < count:
             await asyncio.sleep(1)
     own = [process for process in family if process not in tasks]

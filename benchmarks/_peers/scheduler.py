@@ -24,6 +24,7 @@ class Scheduler(ABC):
 
     name: str
     url: str
+    stand_ins_pid = 0  # Not part of the scheduler.
 
     async def __aenter__(self) -> Self:
         self._scratch = tempfile.TemporaryDirectory(prefix="orlop-bench-")
@@ -69,11 +70,8 @@ class Scheduler(ABC):
         return path
 
     def family(self) -> list[psutil.Process]:
-        found = []
-        for process in self.processes:
-            with suppress(psutil.NoSuchProcess):
-                found += [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
-        return found
+        """All that descends from this process, which adopts the orphans, such as Orlop's keeper."""
+        return [each for each in psutil.Process().children(recursive=True) if each.pid != self.stand_ins_pid]
 
     async def call(self, method: str, path: str, body: object = None) -> Any:
         data = None if body is None else msgspec.json.encode(body)
