@@ -23,6 +23,7 @@ with atheris.instrument_imports(include=["orlop"]):
     from orlop.compose import ComposeError, files, load_project, translate
     from orlop.model.errors import Invalid
     from orlop.model.spec import Deployment
+    from orlop.model.validation import check_deployment
 
 NAMES = ("compose.yaml", "compose.override.yaml", "other.yaml", ".env")
 SAMPLE_FOLDER = Path(__file__).resolve().parents[1] / "tests/compose/every-key"
@@ -30,6 +31,36 @@ SAMPLE = (SAMPLE_FOLDER / "compose.yaml").read_bytes()
 SERVICES, DEFINITIONS = re.split(rb"\n(?=networks:)", SAMPLE)
 BLOCKS = re.findall(rb"(?m)^    \S.*\n(?:     .*\n)*", SERVICES)
 BLOCKS += [b"    extends: db\n", b"    extends: {service: web, file: other.yaml}\n"]
+# These pass their checks only beside other keys. Each value is a token of its own, so that it can be swapped.
+GUEST = b"""\
+    cpus: 2
+    ports: ["8080:80"]
+    volumes: [{type: volume, target: /data, x-orlop: {size: 1G}}]
+    x-orlop:
+      driver: vm
+      vm:
+        image: base.yaml
+        kernel:
+          source: https://images.invalid/vmlinuz
+          checksum: "sha256:%s"
+        initrd: ./password.txt
+        cmdline: quiet
+        disk_size: 2G
+        user_data: boot
+""" % (b"1" * 64)
+USER_DATA = b"configs:\n  boot:\n    content: |\n      #cloud-config\n      packages: [a, b]\n"
+AUTOSCALED = b"""\
+    deploy:
+      replicas: 2
+      resources: {reservations: {cpus: "0.5", memory: 64M}}
+    x-orlop:
+      autoscale:
+        min: 2
+        max: 8
+        cpu: 70%
+        memory: 80%
+        window: 2m
+"""
 INCLUDES = (b"", b"", b"include: [other.yaml]\n", b"include: [{path: [other.yaml], env_file: .env}]\n")
 TOKEN = re.compile(rb'"[^"\n]*"|\[[^][\n]*\]|\{[^{}\n]*\}|[^\s,:[\]{}]+')
 ODD = b"""~ "" [] {} [~] [[]] [{}] -1 0 1.5 .inf .nan 1e99 true 2024-01-01 !reset !override *a <<
@@ -52,6 +83,10 @@ def service(name, chance):
 
 
 def fresh_project(chance):
+    if chance.random() < 0.4:
+        keys = chance.choice((GUEST + USER_DATA, AUTOSCALED))
+        override = b"services:\n" + service(b"web", chance) if chance.random() < 0.5 else b""
+        return b"services:\n  web:\n    image: x\n" + keys + b"\f" + override
     main = chance.choice(INCLUDES) + b"services:\n" + service(b"web", chance) + service(b"db", chance)
     main += b"  migrate: {image: x}\n" + (DEFINITIONS if chance.random() < 0.3 else b"")
     override, other = (b"services:\n" + service(b"web", chance) for _ in range(2))
@@ -82,6 +117,8 @@ def check(data):
         project.to_yaml().encode()
         deployment = translate(project, local=len(data) % 2 == 0).deployment
         assert msgspec.json.decode(msgspec.json.encode(deployment), type=Deployment) == deployment
+        with suppress(Invalid):
+            check_deployment(deployment)
 
 
 if __name__ == "__main__":
