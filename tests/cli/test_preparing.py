@@ -3,14 +3,16 @@
 import base64
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
-from orlop.cli import shipping
+from orlop.cli import building, shipping
 from orlop.cli.building import build_order
 from orlop.cli.logins import find_logins
+from orlop.cli.preparing import narrowed
 from orlop.client import AppSpec, Dependency, Deployment, File, Invalid, Mount, RegistryLogin
-from orlop.compose import Build
+from orlop.compose import Build, Translation
 from tests.control.harness import service
 
 
@@ -82,6 +84,12 @@ def test_a_folder_past_the_limit_is_refused_unread(tmp_path, page):
         blob_of(tmp_path)
 
 
+def test_a_link_to_itself_ships_as_a_missing_folder_does(tmp_path):
+    missing = blob_of(tmp_path)
+    (tmp_path / "site").symlink_to("site")
+    assert blob_of(tmp_path) == missing
+
+
 def test_shipping_a_secrets_own_file_draws_a_warning(tmp_path, page, capsys):
     blob_of(tmp_path, files=(File("key", "/key", "key", secret=True),), contents={"key": b"s3cret"})
     warning = capsys.readouterr().err
@@ -99,3 +107,20 @@ def test_an_image_is_built_after_those_that_it_may_be_built_on():
     builds["web"] = Build(".", additional_contexts={"x": "service:tools"})
     with pytest.raises(Invalid, match="cycle"):
         build_order(specs, builds)
+
+
+def test_one_service_is_built_on_its_own_bases_which_no_node_gets(monkeypatch):
+    builds = {
+        "web": Build(".", additional_contexts={"x": "service:tools"}),
+        "tools": Build(".", additional_contexts={"x": "service:base"}),
+        "base": Build("."),
+        "other": Build("."),
+    }
+    whole = Translation(Deployment(AppSpec("app", tuple(map(service, builds)))), builds)
+    part = narrowed(whole, ["web"], with_dependencies=True)
+    built, delivered = [], []
+    monkeypatch.setattr(building, "_build", lambda name, *_: built.append(name) or name)
+    monkeypatch.setattr(building, "_on_this_engine", lambda image_id, _: delivered.append(image_id) or {})
+    client = SimpleNamespace(cluster=lambda: SimpleNamespace(local=True))
+    building.with_built_images(client, "app", part.deployment.app.services, part.builds, upload=True)
+    assert (built, delivered) == (["base", "tools", "web"], ["web"])

@@ -202,3 +202,16 @@ def test_a_misspelt_extension_draws_a_warning():
     assert warnings(one_service("x-orlopp: {strategy: pack}\nx-logging: {}")) == [
         "compose.yaml:4: services.web.x-orlopp: is ignored. Did you mean 'x-orlop'?"
     ]
+
+
+def test_a_base_image_that_will_not_be_built_is_refused():
+    text = """
+        services:
+          web: {build: {context: ., additional_contexts: {from: "service:base"}}}
+          base: {build: ., profiles: [tools]}
+    """
+    assert problems(translated, text) == [
+        "compose.yaml:2: services.web.build.additional_contexts.from: the service 'base' will not be built. "
+        "Activate its profile with --profile."
+    ]
+    assert translated(text, profiles=["tools"]).builds["web"].bases == {"from": "base"}

@@ -42,6 +42,8 @@ def with_built_images(
         build, name = builds[service], names[service]
         say(f"Building {service}")
         image_id = _build(service, build, name, names)
+        if all(spec.name != service and spec.task.image != name for spec in specs):
+            continue  # It is only built on, so no node needs it.
         if registry_of(name) and not is_local:
             changes[service] = _through_registry(image_id, name, upload)
         elif is_local:
@@ -58,7 +60,7 @@ def with_built_images(
 
 def build_order(specs: tuple[ServiceSpec, ...], builds: Mapping[str, Build]) -> list[str]:
     """Older files say with `depends_on` that one image is built FROM another, so that is followed too."""
-    needed = {service: _services_built_on(build) for service, build in builds.items()}
+    needed = {service: set(build.bases.values()) for service, build in builds.items()}
     hinted = {spec.name: {dependency.service for dependency in spec.depends_on} for spec in specs}
     for graph in (
         {name: hinted.get(name, set()) | needed.get(name, set()) for name in hinted | needed},
@@ -67,14 +69,6 @@ def build_order(specs: tuple[ServiceSpec, ...], builds: Mapping[str, Build]) -> 
         with suppress(CycleError):
             return [service for service in TopologicalSorter(graph).static_order() if service in builds]
     raise Invalid("the services' `additional_contexts` form a cycle, so none can be built first")
-
-
-def _services_built_on(build: Build) -> set[str]:
-    return {
-        place.removeprefix("service:")
-        for place in build.additional_contexts.values()
-        if place.startswith("service:")
-    }
 
 
 def _repository(name: str) -> str:
@@ -161,10 +155,7 @@ def _flags(build: Build, scratch: Path, names: Mapping[str, str]) -> Iterator[st
         path = scratch / f"secret-{number}"
         path.write_bytes(Path(secret.file).read_bytes() if secret.file else secret.value.encode())
         secrets.append(f"id={secret.id},src={path}")
-    contexts = {
-        key: f"docker-image://{names.get(place[8:], place[8:])}" if place.startswith("service:") else place
-        for key, place in build.additional_contexts.items()
-    }
+    bases = {key: f"docker-image://{names[service]}" for key, service in build.bases.items()}
     values: dict[str, Any] = {
         "file": [dockerfile],
         "target": [build.target],
@@ -172,7 +163,7 @@ def _flags(build: Build, scratch: Path, names: Mapping[str, str]) -> Iterator[st
         "build-arg": [f"{key}={value}" for key, value in build.args.items()],
         "label": [f"{key}={value}" for key, value in build.labels.items()],
         "platform": [",".join(build.platforms)],
-        "build-context": [f"{key}={place}" for key, place in contexts.items()],
+        "build-context": [f"{key}={place}" for key, place in (build.additional_contexts | bases).items()],
         "secret": secrets,
         "ssh": [f"{key}={path}" if path else key for key, path in build.ssh.items()],
         "cache-from": build.cache_from,

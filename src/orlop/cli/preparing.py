@@ -47,5 +47,8 @@ def narrowed(translation: Translation, names: Sequence[str], *, with_dependencie
         {key: content for key, content in deployment.contents.items() if key in files},
         keep=(*deployment.keep, *(name for name in specs if name not in wanted)),
     )
-    builds = {n: b for n, b in translation.builds.items() if n in wanted or (b.image and b.image in images)}
+    built = [n for n, b in translation.builds.items() if n in wanted or (b.image and b.image in images)]
+    for name in built:
+        built += [base for base in translation.builds[name].bases.values() if base not in built]
+    builds = {name: build for name, build in translation.builds.items() if name in built}
     return dataclasses.replace(translation, deployment=deployment, builds=builds)

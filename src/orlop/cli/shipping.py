@@ -59,7 +59,7 @@ def upload(client: Client | None, file: IO[bytes], what: str) -> str:
 def _ship(client: Client | None, path: Path, source: str, secrets: Mapping[bytes, str]) -> str:
     with tempfile.TemporaryFile() as file:
         try:
-            root = path.resolve()
+            root = Path(os.path.realpath(path))  # `resolve` raises RuntimeError on a loop of links.
             paths = _list(root, source)
             _warn_of_secrets(paths, secrets)
             _pack(root, paths, file)

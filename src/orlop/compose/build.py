@@ -47,6 +47,15 @@ class Build:
     provenance: str = ""
     sbom: str = ""
 
+    @property
+    def bases(self) -> dict[str, str]:
+        """Those of the additional contexts that are other services' images, each with its service."""
+        return {
+            key: place.removeprefix("service:")
+            for key, place in self.additional_contexts.items()
+            if place.startswith("service:")
+        }
+
 
 _AS_WRITTEN = """
     additional_contexts args cache_from cache_to dockerfile_inline entitlements isolation labels network

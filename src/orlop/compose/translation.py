@@ -61,6 +61,7 @@ def translate(project: Project, *, local: bool) -> Translation:
         for name, spec in specs.items()
         if services[name].get("build") and spec.task.driver == "docker"
     }
+    _check_bases_are_built(services, builds, report)
     used = {file.content for spec in specs.values() for file in spec.task.files}
     contents = storage.contents(used, project.model, report)
     for name, spec in specs.items():
@@ -128,6 +129,18 @@ def _replicas(service: Map, mode: Mode, report: Report) -> int:
     elif mode.is_global and key in owner:
         report.error(owner.at(key), "a global service has one task on each node", "Remove this, or the mode.")
     return replicas
+
+
+def _check_bases_are_built(services: Map, builds: dict[str, Build], report: Report) -> None:
+    """The engine would look for one that is not in a registry, and might find a stranger's image."""
+    for name, build in builds.items():
+        for key, base in build.bases.items():
+            if base not in builds:
+                at = services[name].map("build", "additional_contexts").at(key)
+                hint = (
+                    "It is not a container." if base in services else "Activate its profile with --profile."
+                )
+                report.error(at, f"the service {quote(base)} will not be built", hint)
 
 
 def _check_health_is_known(services: Map, specs: dict[str, ServiceSpec], report: Report) -> None:
