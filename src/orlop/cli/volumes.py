@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -40,16 +41,25 @@ def ls(as_json: bool) -> None:
 def export(name: str, node: str, output: Path | None) -> None:
     """Write a volume's files as a tar. Stop its service first, if the files must agree with each other."""
     chunks = Client().export_volume(name, node=node)
-    if output is None:
+    if output is None or str(output) == "-":
         if sys.stdout.isatty():
             raise Invalid("a tar is not for a terminal", "Give --output, or redirect it.")
         sys.stdout.buffer.writelines(chunks)
-        return
-    # A failed export must not take the place of an earlier good one.
+    elif output.exists() and not output.is_file():  # A pipe or a device is written to, and never replaced.
+        with output.open("wb") as file:
+            file.writelines(chunks)
+    else:
+        _save(Path(os.path.realpath(output)), chunks)
+
+
+def _save(output: Path, chunks: Iterable[bytes]) -> None:
+    """A failed export must not take the place of an earlier good one, and the volume may be deleted next."""
     partial = output.with_name(f"{output.name}.partial")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(output)
     finally:
         partial.unlink(missing_ok=True)
