@@ -130,11 +130,20 @@ def main() -> None:
     try:
         orlop(prog_name="orlop")
     except OrlopError as error:
-        click.echo(f"error: {error}", err=True)
+        _complain(str(error))
         sys.exit(2 if isinstance(error, Invalid) else 1)
+    except UnicodeEncodeError as error:  # Its own text is left out, since the value may be a secret.
+        _complain(f"an argument, a variable or a file's name is not valid {error.encoding.upper()}")
+        sys.exit(2)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        click.echo(f"error: {where}{error.strerror or error}", err=True)
+        _complain(f"{where}{error.strerror or error}")
         # What could not be written would otherwise fail again, with a traceback, as Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+
+
+def _complain(text: str) -> None:
+    from orlop.cli.output import say
+
+    say(f"error: {text}")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from orlop.cli.listing import task_name
 from orlop.cli.options import app_option, timeout_option
-from orlop.cli.output import printable, say
+from orlop.cli.output import say
 from orlop.client import Client, OrlopError, TimedOut, Unavailable
 from orlop.model.views import TaskView
 
@@ -97,4 +97,4 @@ def _ended(awaited: dict[str, TaskView], present: list[TaskView]) -> list[TaskVi
 
 
 def _standing(task: TaskView) -> str:
-    return printable(f"{task_name(task)} is {task.state}{f': {task.message}' if task.message else ''}")
+    return f"{task_name(task)} is {task.state}{f': {task.message}' if task.message else ''}"

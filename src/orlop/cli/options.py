@@ -12,6 +12,8 @@ from orlop.cli.project import ProjectOptions, load
 from orlop.model.errors import Invalid
 from orlop.model.units import parse_duration, parse_size
 
+_LONGEST_S = 100 * 366 * 86400  # The time-out of a socket overflows at about three times this.
+
 
 class _Parsed(click.ParamType[float]):
     def __init__(self, name: str, parse: Callable[[str], float]) -> None:
@@ -35,7 +37,10 @@ def parse_number(text: str) -> float:
 
 
 def _parse_seconds(text: str) -> float:
-    return parse_duration(text) if text[-1:].isalpha() and text[:1].isdigit() else parse_number(text)
+    seconds = parse_duration(text) if text[-1:].isalpha() and text[:1].isdigit() else parse_number(text)
+    if seconds > _LONGEST_S:
+        raise Invalid(f"{text!r} is more than a hundred years")
+    return seconds
 
 
 AMOUNT = _Parsed("number", parse_number)

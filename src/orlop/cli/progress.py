@@ -52,7 +52,7 @@ def _check_outcome(changes: Changes, services: list[ServiceView]) -> None:
             say(f"The last output of {service.name}:")
             say("\n".join(f"  | {line}" for line in service.last_output.splitlines()))
     if failed:
-        raise OrlopError("\n       ".join(printable(_failure(service)) for service in failed))
+        raise OrlopError("\n       ".join(map(_failure, failed)))
     present = {service.name: service for service in services if service.state not in ("stopped", "removing")}
     for name in wanted:
         if name not in present or present[name].revision != changes.revisions[name]:
@@ -70,7 +70,7 @@ def _late(app: str, services: list[ServiceView], error: TimedOut) -> TimedOut:
     behind = [service for service in services if not service.settled]
     causes = "; ".join(f"{s.name} is {s.state}{f': {s.message}' if s.message else ''}" for s in behind[:5])
     hint = f"The cluster carries on with it. See `orlop why -p {app} {behind[0].name}`." if behind else ""
-    return TimedOut(printable(f"{error.message}: {causes}" if causes else error.message), hint)
+    return TimedOut(f"{error.message}: {causes}" if causes else error.message, hint)
 
 
 def _counts(service: ServiceView) -> str:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from orlop.cli.output import say
+
 if TYPE_CHECKING:
     from orlop.compose import Problem, Project
 
@@ -76,4 +78,4 @@ def load(options: ProjectOptions, services: Sequence[str] = (), *, quiet: bool =
 
 def print_warnings(warnings: "Iterable[Problem]") -> None:
     for warning in warnings:
-        click.echo(f"warning: {warning}", err=True)
+        say(f"warning: {warning}")

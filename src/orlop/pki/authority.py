@@ -32,9 +32,10 @@ class Authority:
         try:
             key = serialization.load_pem_private_key(path.read_bytes(), None)
             self._certificate = x509.load_pem_x509_certificate(path.read_bytes())
-        except ValueError as error:
+            if not isinstance(key, ec.EllipticCurvePrivateKey):
+                raise TypeError("not an elliptic-curve key")
+        except (ValueError, TypeError) as error:
             raise Invalid(f"{path} is damaged", "Put back the copy from a backup.") from error
-        assert isinstance(key, ec.EllipticCurvePrivateKey)
         self._key = key
         self.expires_at = self._certificate.not_valid_after_utc
         self.fingerprint = fingerprint_of(self._certificate.public_bytes(serialization.Encoding.DER))

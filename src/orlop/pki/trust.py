@@ -40,6 +40,7 @@ def split_address(text: str) -> tuple[str, int]:
     try:
         parts = urlsplit(text if "://" in text else f"//{text}")
         if parts.hostname and parts.scheme in ("", "http", "https"):
+            parts.hostname.encode("idna")  # As a socket will. It refuses an empty or overlong label.
             return parts.hostname, DEFAULT_PORT if parts.port is None else parts.port
     except ValueError:
         pass
