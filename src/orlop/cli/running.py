@@ -17,10 +17,10 @@ from orlop.cli.output import json_option, say, show, show_json
 from orlop.cli.preparing import complete
 from orlop.cli.project import ProjectOptions, project_options
 from orlop.client import Client, CouldNotStart, Invalid, NotFound, OrlopError, Unavailable
+from orlop.client.api import FINISHED
 from orlop.model.validation import check_deployment
 from orlop.model.views import TaskView
 
-_FINISHED = ("completed", "failed", "stopped")
 _PAST_TIME_LIMIT = 124  # As timeout(1) has it.
 
 
@@ -155,8 +155,8 @@ def wait(app: str, subject: str, timeout_s: float | None) -> None:
         tasks = [task for task in tasks if task.id == subject] or [
             task for task in tasks if task.slot or task.node
         ]
-        wanted = 1 if service != subject else next(s.replicas for s in view.services if s.name == service)
-        if len(tasks) >= wanted and all(task.state in _FINISHED for task in tasks):
+        wanted = next((s.replicas for s in view.services if s.name == subject), 1)
+        if len(tasks) >= wanted and all(task.state in FINISHED for task in tasks):
             if not tasks:
                 raise NotFound(f"{service} has no run to wait for")
             code = next(filter(None, map(_exit_code, tasks)), 0)

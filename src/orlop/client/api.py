@@ -24,7 +24,7 @@ from orlop.model.users import Notes, OwnerChange, TokenRequest, TokenView, UserC
 from orlop.model.views import AppView, Changes, LogLine, RunView, TaskView, Why
 
 _POLL_S = 20.0
-_FINISHED = ("completed", "failed", "stopped")
+FINISHED = ("completed", "failed", "stopped")
 
 
 class Client:
@@ -233,7 +233,7 @@ class Client:
     def wait(self, task: TaskView, *, timeout_s: float | None = None) -> TaskView:
         """Returns a one-off task once it has finished. One that is preempted is followed to its successor."""
         for view in self._follow_run(task.app, task.service, timeout_s):
-            if view.task.state in _FINISHED:
+            if view.task.state in FINISHED:
                 return view.task
         raise TimedOut(f"timed out after {timeout_s:g} s, waiting for task {task.id} to finish")
 
@@ -444,7 +444,7 @@ class Client:
                 )
             if task.failure == "start":
                 raise CouldNotStart(f"could not start on {task.node}: {task.message.partition('start: ')[2]}")
-            if task.state in ("running", *_FINISHED):
+            if task.state in ("running", *FINISHED):
                 return task
         raise TimedOut(
             f"timed out after {timeout_s:g} s, with the task still {state}", "Allow longer with --timeout."
