@@ -95,9 +95,8 @@ class LocalCluster:
             if settings != before:
                 write_private(self._directory / "settings.json", msgspec.json.encode(settings))
             if replace(settings, nodes=0) != replace(before, nodes=0):
-                self._end(
-                    self.node_names
-                )  # They start again with the new settings, and their tasks carry on.
+                # They start again with the new settings, and their tasks carry on.
+                self._end(self.node_names)
             # A running server looks after these itself, and may be in the midst of releasing one.
             for machine in () if self.pid("server") else self.bought():
                 if not machine.pid():

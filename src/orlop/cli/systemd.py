@@ -48,9 +48,8 @@ def systemd(role: str, flags: tuple[str, ...], home: str) -> None:
     from orlop.cli import daemons
 
     command = daemons.server if role == "server" else daemons.agent
-    command.make_context(
-        f"orlop {role}", list(flags)
-    )  # A wrong flag should fail now, and not in the journal.
+    # A wrong flag should fail now, and not in the journal.
+    command.make_context(f"orlop {role}", list(flags))
     if any(flag.partition("=")[0] == "--join" for flag in flags):
         say("warning: any user can read a unit; --join-file keeps the token out of it")
     words = " ".join(
