@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+import termios
 
 import pytest
 
@@ -285,3 +286,17 @@ def test_exec_carries_input_output_and_the_exit_code(cluster):
         "exec", "-p", "shop", "--index", "2", "worker", "sh", "-c", script, input="x" * 10**6, check=9
     )
     assert (result.stdout, result.stderr) == ("X" * 10**6, "2\n")
+
+
+def test_exec_passes_on_a_change_of_the_terminals_size(cluster):
+    cluster.up("shop", worker=sleeper())
+    ours, theirs = pty.openpty()
+    script = 'echo ready; until [ "$(stty size)" = "31 97" ]; do sleep 0.1; done; exit 7'
+    process = cluster.popen("exec", "-p", "shop", "worker", "sh", "-c", script, stdin=theirs, stdout=theirs)
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+        assert b"ready" in terminal.readline()
+        termios.tcsetwinsize(terminal, (31, 97))
+        process.send_signal(signal.SIGWINCH)
+        process.communicate()
+    assert process.returncode == 7

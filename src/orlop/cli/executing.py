@@ -1,6 +1,7 @@
 """`orlop exec`."""
 
 import os
+import queue
 import signal
 import sys
 import threading
@@ -94,12 +95,21 @@ def _raw_terminal(session: Session, is_wanted: bool) -> Iterator[None]:
     import tty
 
     saved = termios.tcgetattr(sys.stdin)
-    signal.signal(signal.SIGWINCH, lambda *_: session.resize(*_size()))
+    # Sending takes a lock and may wait, which a signal's handler must not. This kind of queue does neither.
+    changes = queue.SimpleQueue[int]()
+    signal.signal(signal.SIGWINCH, lambda number, _: changes.put(number))
+    threading.Thread(target=_copy_sizes, args=(session, changes), daemon=True).start()
     tty.setraw(sys.stdin, termios.TCSANOW)
     try:
         yield
     finally:
         termios.tcsetattr(sys.stdin, termios.TCSADRAIN, saved)
+
+
+def _copy_sizes(session: Session, changes: queue.SimpleQueue[int]) -> None:
+    with suppress(OSError):  # The terminal may have gone.
+        while changes.get():
+            session.resize(*_size())
 
 
 def _copy_input(session: Session) -> None:
