@@ -63,11 +63,27 @@ def test_units_and_text_are_read_by_their_field_and_written_back(tmp_path):
         ("max_nodes: 1\nmax_nodes: 2", "pool.yaml:4: max_nodes: this key is repeated"),
         ("max_nodes:\xa03\nheal: no", "It has no-break spaces"),
         ("slot: {memory: 512}", "Give its unit"),
+        ("slot: {cpu: 1e-300}", "Give at least 0.001"),
+        ("slot: {gpu: 1.5}", "neither a share of one nor whole ones"),
+        ("slot: {'': 1}", "a resource with no name"),
     ],
 )
 def test_a_bad_setting_is_refused_with_its_cause(tmp_path, text, cause):
     with pytest.raises(Invalid, match=re.escape(cause)):
         read(tmp_path, TYPES + text)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ("resources: {cpu: 1, '': 1}", "with no name"),
+        ("resources: {cpu: 1}, labels: {'': x}", "with no name"),
+        ("resources: {cpu: 1}, drivers: [dokcer]", "the unknown driver 'dokcer'"),
+    ],
+)
+def test_a_type_that_no_node_could_be_is_refused(tmp_path, keys, cause):
+    with pytest.raises(Invalid, match=cause):
+        read(tmp_path, f"provider: local\ntypes: [{{name: m, {keys}}}]")
 
 
 def test_types_have_a_price_all_or_none(tmp_path):

@@ -16,7 +16,7 @@ from orlop.model.constraints import NODE_LABEL, parse_constraint
 from orlop.model.errors import Invalid
 from orlop.model.spec import Spec
 from orlop.model.units import format_number
-from orlop.model.validation import check_amounts, check_name
+from orlop.model.validation import DRIVERS, check_amounts, check_name
 
 ZONE = "zone"  # The label that tells zones apart.
 
@@ -126,9 +126,7 @@ def check_scaling(scaling: Scaling) -> None:
     """Refuses settings that are out of range, or that could not all be met. The provider checks its own."""
     check_name("a provider", scaling.provider)
     _check_numbers(scaling, "")
-    check_amounts("the slot's amount", scaling.slot)
-    if 0 in scaling.slot.values():
-        raise Invalid("slot has an amount of 0", "Leave that resource out.")
+    _check_slot(scaling.slot)
     check_types(scaling.types)
     _check_once("zone", scaling.zones)
     if scaling.max_nodes is not None and scaling.min_nodes > scaling.max_nodes:
@@ -156,10 +154,26 @@ def check_types(types: tuple[MachineSpec, ...]) -> None:
         check_name("a machine type", kind.name)
         _check_numbers(kind, f" of the type {kind.name}")
         check_amounts(f"the type {kind.name}'s amount", kind.resources)
+        if "" in kind.resources or "" in kind.labels:
+            raise Invalid(f"the type {kind.name} has a resource or a label with no name")
+        if unknown := set(kind.drivers or ()) - set(DRIVERS):
+            hint = f"Choose from {', '.join(DRIVERS)}."
+            raise Invalid(f"the type {kind.name} has the unknown driver {min(unknown)[:80]!r}", hint)
         if not any(kind.resources.values()):
             raise Invalid(f"the type {kind.name} has no resources", "Give it some, such as cpu: 4.")
         if kind.resources.get("gpu", 0) % 1 or kind.resources.get("gpu", 0) > 1024:
             raise Invalid(f"the type {kind.name} must have a whole number of GPUs, up to 1,024")
+
+
+def _check_slot(slot: Mapping[str, float]) -> None:
+    """The planner buys spare slots as requests of this size, and one that it cannot make stops every pool."""
+    check_amounts("the slot's amount", slot)
+    if "" in slot:
+        raise Invalid("slot has a resource with no name")
+    if (least := min(slot.values(), default=1)) < 0.001:
+        raise Invalid(f"slot has an amount of {least:g}", "Give at least 0.001, or leave that resource out.")
+    if (gpu := slot.get("gpu", 0)) > 1 and gpu % 1:
+        raise Invalid(f"slot has {gpu:g} GPUs, which is neither a share of one nor whole ones")
 
 
 def _check_numbers(settings: Spec, whose: str) -> None:
