@@ -1,6 +1,7 @@
 import pytest
 
 from orlop.control import apps, nodes, volumes
+from orlop.model.scaling import MachineSpec
 from orlop.model.spec import Mode, Mount, RestartPolicy
 from orlop.simulation.agents import Behaviour
 from tests.control.harness import CHECKED, service
@@ -48,6 +49,13 @@ def half_empty(spec):
     cluster.do(apps.remove, "filler")
     assert list(cluster.spread(spec.name).values()) == [1, 1]
     return cluster
+
+
+def test_an_overcommit_ratio_that_leaves_none_of_a_resource_does_not_stop_the_planner():
+    cluster = Elastic(MachineSpec("m", {"cpu": 2, "licences": 1}), pool={"overcommit": {"licences": 0.0001}})
+    cluster.up(service("web", cpu=1))
+    cluster.advance(1000)
+    assert "web fits nowhere else" in cluster.why_pool()
 
 
 def test_work_is_merged_onto_fewer_nodes_without_a_gap_in_service():

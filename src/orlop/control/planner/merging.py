@@ -75,7 +75,8 @@ def _has_settled(trial: Trial, berth: Berth) -> bool:
 
 def _fullness(berth: Berth) -> float:
     load = berth.member.load
-    return max((load.get(name, 0) / amount for name, amount in offered(berth.node).items()), default=0)
+    shares = (load.get(name, 0) / amount for name, amount in offered(berth.node).items() if amount)
+    return max(shares, default=0)
 
 
 def _merge(trial: Trial, stock: Stock, candidates: list[Berth]) -> bool:
@@ -125,7 +126,7 @@ def _evacuate(
 
     def order(moving: Moving) -> tuple[bool, float]:
         limits, request = moving[0].node.limits, moving[1].request
-        shares = (amount / limits[name] for name, amount in request.amounts.items() if name in limits)
+        shares = (amount / limits[name] for name, amount in request.amounts.items() if limits.get(name))
         return bool(request.affinity), -max(shares, default=0)
 
     return _rehouse(
