@@ -350,6 +350,29 @@ async def test_a_provider_may_use_the_name_of_a_machine_that_it_has_just_destroy
     assert len(world.cloud.orders) == 2
 
 
+async def test_a_new_node_that_joins_before_its_order_is_answered_is_not_removed_for_its_name(world_with):
+    world = world_with(types=())
+    buy, remove = world.cloud.buy, world.remove_node
+    world.cloud.buy = lambda order: buy(replace(order, name="only"))
+    await with_a_node(world)
+    world.undeploy("web")
+
+    async def refuse(node):
+        raise Conflict("not now")
+
+    world.remove_node = refuse
+    await world.run(30)
+    world.nodes["only"]["Status"]["State"] = "down"
+    world.cloud.is_slow = True
+    world.deploy("next")
+    await world.run(8)
+    world.join("only", id="second")
+    world.remove_node, world.cloud.is_slow = remove, False
+    await world.crash()
+    await world.run(4)
+    assert list(world.nodes) == ["second"] and list(world.autoscaler.books.machines) == ["only"]
+
+
 async def test_a_machine_too_small_for_its_task_is_not_ordered_again_at_every_turn(world_with):
     world = world_with(types=(), slot={"cpu": 1})
     name = await with_a_node(world)

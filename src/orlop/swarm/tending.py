@@ -75,6 +75,8 @@ class Tender:
         node = self._snapshot.nodes.get(owned.node_id)
         if node and node.is_ready:
             return
+        if owned.departure and owned.departure.is_gone and self._books.orders:
+            return  # A node of its name may be the machine of an order that is yet to be answered.
         if found := next((node for node in self._unclaimed if node.answers_to(name)), None):
             self._unclaimed.remove(found)
             owned.node_id, owned.joined_at, owned.purchase.at = found.id, 0, self._now
