@@ -127,6 +127,13 @@ def test_nodes_are_the_same_in_csv_yaml_and_json(save):
     assert fleet == nodes_in(save(yaml, "n.yaml")) == nodes_in(save(json, "nodes"))
 
 
+def test_resources_in_yaml_may_be_spelt_as_in_compose(save):
+    text = "pools: {p: {overcommit: {cpus: 2}}}\nnodes: [{name: a, resources: {cpus: 4, gpus: 1}}]"
+    fleet = nodes_in(save(text, "n.yaml"))
+    assert fleet.nodes["a"].facts.resources == {"cpu": 4, "gpu": 1}
+    assert fleet.pools["p"].overcommit == {"cpu": 2}
+
+
 def test_yaml_describes_pools(save):
     text = "pools:\n  gpu: {exclusive: true, overcommit: {cpu: 2}}\nnodes:\n- {name: a, cpus: 1, pool: gpu}"
     pool = nodes_in(save(text, "n.yaml")).pools["gpu"]
@@ -142,6 +149,7 @@ def test_yaml_describes_pools(save):
         ("- {name: a}\n", "n.yaml:1: the node has no resources"),
         ("- {cpus: 1, count: 1e9}\n", "n.yaml:1: 1000000000 nodes are asked for"),
         ("- {cpus: 1, cpus: 2}\n", "n.yaml:1: 'cpus' is given twice"),
+        ("- {cpus: 1, cores: 2}\n", "n.yaml:1: 'cpus' and 'cores' mean the same"),
         ("- {cpus: 1, gpus: 0.5}\n", "n.yaml:1: "),
         ("- a\n", "n.yaml:1: keys with values are expected"),
         ("- &a {cpus: *a}\n", "n.yaml:1: a plain value is expected"),
@@ -156,6 +164,11 @@ def test_a_bad_node_file_is_refused_by_line_and_value(save, text, error):
 
 
 TARGETS = Targets(fleet_of(3, zones="ab").nodes, {"shop/web", "shop/db", "blog/db"})
+
+
+def test_a_fault_is_refused_when_there_are_no_nodes_to_name(save):
+    with pytest.raises(Invalid, match="there is no node a"):
+        read_faults(save("1m lose a"), Targets({}, ()))
 
 
 def test_faults_are_read_from_a_file(save):

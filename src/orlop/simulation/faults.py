@@ -76,7 +76,10 @@ def _nodes(target: str, nodes: Mapping[str, NewNode]) -> tuple[str, ...]:
     key, is_label, value = target.partition("=")
     if not is_label:
         if target not in nodes:
-            hint = suggestion(target, nodes) or f"The first is {next(iter(nodes))}."
+            known = (
+                f"The first is {next(iter(nodes))}." if nodes else "A fault cannot name one that is bought."
+            )
+            hint = suggestion(target, nodes) or known
             raise Invalid(f"there is no node {target}", hint)
         return (target,)
     found = tuple(name for name, node in nodes.items() if node.facts.labels.get(key) == value)

@@ -28,7 +28,8 @@ _COLUMNS = {
     **{name: name for name in (*_OWN.split(), "zones", "label.", "resource.")},
     **dict.fromkeys(("address", "reserved", "tasks", "strangers", "version", "connected"), IGNORED),
 }
-_STANDARD = {"cpu": "cpus", "memory": "memory", "gpu": "gpus"}
+_STANDARD = {"cpu": "cpus", "memory": "memory", "gpu": "gpus"}  # Resources, and their columns.
+_RESOURCE_NAMES = {column: name for name, column in _STANDARD.items()}  # Which are Compose's spellings too.
 
 
 @dataclass
@@ -180,11 +181,17 @@ def _text(path: Path, value: yaml.Node) -> str:
 def _row_of(path: Path, item: yaml.Node, warn: Warn) -> Row:
     """A node in YAML is flattened to the columns that it would have in CSV."""
     found: dict[str, tuple[str, yaml.Node]] = {}
+
+    def put(column: str, key: str, value: yaml.Node) -> None:
+        if column in found:
+            raise _error(path, value, f"{found[column][0]!r} and {key!r} mean the same")
+        found[column] = key, value
+
     for key, value in _entries(path, item):
         if key in ("labels", "resources") and isinstance(value, yaml.MappingNode):
             for name, inner in _entries(path, value):
-                standard = _STANDARD.get(name) if key == "resources" else None
-                found[standard or f"{key[:-1]}.{name}"] = f"{key}.{name}", inner
+                standard = _STANDARD.get(_RESOURCE_NAMES.get(name, name)) if key == "resources" else None
+                put(standard or f"{key[:-1]}.{name}", f"{key}.{name}", inner)
         elif key == "<<":
             raise _error(path, item, "merges with << are not supported", "Use `count` for alike nodes.")
         elif not (column := column_of(key, _COLUMNS)):
@@ -192,7 +199,7 @@ def _row_of(path: Path, item: yaml.Node, warn: Warn) -> Row:
                 str(_error(path, value, f"{key!r} is not known, and is left out", suggestion(key, _COLUMNS)))
             )
         elif column != IGNORED:
-            found[column] = key, value
+            put(column, key, value)
     values = {column: _text(path, value) for column, (_, value) in found.items()}
     return Row(
         f"{path}:{item.start_mark.line + 1}",
@@ -206,7 +213,10 @@ def _pool_of(path: Path, name: str, settings: yaml.Node) -> PoolChange:
     fields: dict[str, str | Mapping[str, float]] = {}
     for key, value in _entries(path, settings):
         if key in ("overcommit", "default_reservation"):
-            fields[key] = {name: _amount(path, key, name, inner) for name, inner in _entries(path, value)}
+            fields[key] = {
+                _RESOURCE_NAMES.get(resource, resource): _amount(path, key, resource, inner)
+                for resource, inner in _entries(path, value)
+            }
         else:
             fields[key] = _text(path, value)
     try:
