@@ -206,6 +206,14 @@ def test_the_autoscalers_purchase_shows_with_its_price(cluster, admin, page):
     expect(page.get_by_role("img", name="Machines: 0 now, and at most 1")).to_be_visible(timeout=120_000)
 
 
+def test_a_request_that_is_never_answered_is_given_up_on(admin, page):
+    visit(page, admin)
+    page.evaluate("() => { AbortSignal.timeout = AbortSignal.timeout.bind(AbortSignal, 2000); }")
+    page.route("**/v1/costs", lambda route: None)
+    page.goto(f"{admin.url}/#/autoscaler")
+    expect(page.locator("main > .empty")).to_contain_text("cannot be reached")
+
+
 def test_it_follows_the_systems_theme_unless_told_otherwise(admin, page):
     visit(page, admin)
     light, dark = "rgb(245, 246, 248)", "rgb(14, 18, 24)"

@@ -5,6 +5,7 @@ import { redraw } from "./dom.js";
 
 const KEY = "orlop.session";
 const REFRESH_MS = 2000;
+const PATIENCE_MS = 30_000;
 const asked = new Map();
 
 export const session = { current: JSON.parse(localStorage.getItem(KEY)), ended: "" };
@@ -12,7 +13,7 @@ export const session = { current: JSON.parse(localStorage.getItem(KEY)), ended: 
 // Signing in or out in one tab does so in all.
 addEventListener("storage", (event) => event.key === KEY && location.reload());
 
-export class Problem extends Error {
+class Problem extends Error {
   constructor(status, { message, hint }) {
     super(message);
     Object.assign(this, { status, hint });
@@ -37,8 +38,9 @@ export async function open(method, path, { body, signal, token = session.current
   throw new Problem(response.status, details);
 }
 
+/** It gives up in time, since nothing is asked for again while an answer is awaited. */
 export async function request(method, path, options) {
-  return (await open(method, path, options)).json();
+  return (await open(method, path, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) })).json();
 }
 
 /** What the server last said at a path, as `{data, error}`. It is kept fresh while a page uses it. */
@@ -62,7 +64,7 @@ async function load(path, entry) {
   const now = performance.now();
   Object.assign(entry, {
     busy: false,
-    dueAt: entry.stale ? 0 : now + Math.max(REFRESH_MS, 10 * (now - began)),
+    dueAt: entry.stale ? 0 : now + Math.min(PATIENCE_MS, Math.max(REFRESH_MS, 10 * (now - began))),
   });
   for (const [other, { usedAt }] of asked) if (usedAt < now - 60_000) asked.delete(other);
   redraw();

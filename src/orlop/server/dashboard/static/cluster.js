@@ -6,7 +6,6 @@ import { byName } from "./format.js";
 
 const POLL_MS = 1000;
 const USAGE_MS = 5000;
-const PATIENCE_MS = 30_000;
 const SETTLED_WELL = ["ready", "completed", "scheduled", "stopped"];
 
 export const cluster = {
@@ -36,11 +35,10 @@ export async function follow() {
 }
 
 async function poll() {
-  const signal = AbortSignal.timeout(PATIENCE_MS);
   try {
-    take(await request("GET", url`/overview?cursor=${cursor}`, { signal }));
+    take(await request("GET", url`/overview?cursor=${cursor}`));
     if (performance.now() >= usageDueAt) {
-      cluster.usage = await request("GET", "/usage", { signal });
+      cluster.usage = await request("GET", "/usage");
       cluster.version++;
       usageDueAt = performance.now() + USAGE_MS;
     }

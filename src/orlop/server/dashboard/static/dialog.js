@@ -20,7 +20,7 @@ export function closeDialog() {
   document.querySelector("dialog")?.close();
 }
 
-export function notify(text) {
+function notify(text) {
   const notice = h(".notice", { key: ++serial }, text);
   notices.push(notice);
   setTimeout(() => {

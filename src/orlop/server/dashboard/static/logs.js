@@ -48,14 +48,7 @@ export function logsPage() {
   const path = url`/apps/${app}/logs?follow=true&` + queryOf({ service, task });
   if (stream?.path !== path) {
     stopLogs();
-    stream = {
-      path,
-      lines: [],
-      state: "connecting",
-      pinned: true,
-      frozen: null,
-      abort: new AbortController(),
-    };
+    stream = { path, lines: [], state: "connecting", frozen: null, abort: new AbortController() };
     follow(stream, Math.max(5, Math.min(200, Math.floor(SHOWN_LINES / tasks))));
   }
   return [

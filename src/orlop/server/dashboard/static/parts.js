@@ -110,7 +110,7 @@ export function width(part, whole) {
   return `${whole ? Math.min(100, (100 * part) / whole).toFixed(2) : 0}%`;
 }
 
-export function describeLoad(resource, { total, reserved, used }) {
+function describeLoad(resource, { total, reserved, used }) {
   const text = `${amount(resource, reserved)} of ${quantity(resource, total)} reserved`;
   return used === undefined ? text : `${text}, ${amount(resource, used)} used`;
 }
@@ -204,8 +204,8 @@ export function chooser(label, name, choices, alsoSet = {}) {
   );
 }
 
-export function appChooser(alsoSet) {
-  return chooser("App", "app", [["", "All apps"], ...[...apps().keys()].map((app) => [app, app])], alsoSet);
+export function appChooser() {
+  return chooser("App", "app", [["", "All apps"], ...[...apps().keys()].map((app) => [app, app])]);
 }
 
 export function eventList(events) {
