@@ -138,7 +138,7 @@ class World:
         return self.id
 
     async def invitation(self):
-        return Invitation(self.id, "SWMTKN", "manager:2377")
+        return Invitation("SWMTKN", "manager:2377")
 
     async def snapshot(self):
         return Snapshot.of(

@@ -16,7 +16,6 @@ _NOT_A_MANAGER, _NO_CONNECTION = 503, 900
 
 
 class Invitation(NamedTuple):
-    swarm_id: str
     token: str
     address: str
 
@@ -36,7 +35,7 @@ class Manager:
         async with self._asking() as docker:
             swarm, info = await docker.swarm.inspect(), await docker.system.info()
             own = await docker.nodes.inspect(node_id=dig(info, "Swarm.NodeID"))
-        return Invitation(swarm["ID"], dig(swarm, "JoinTokens.Worker"), dig(own, "ManagerStatus.Addr", ""))
+        return Invitation(dig(swarm, "JoinTokens.Worker"), dig(own, "ManagerStatus.Addr", ""))
 
     async def swarm_id(self) -> str:
         async with self._asking() as docker:

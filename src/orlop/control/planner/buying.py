@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from orlop.control.planner.demand import Need, seat_on
+from orlop.control.planner.demand import Need, grouped_by_name, seat_on
 from orlop.control.planner.offers import Offer
 from orlop.control.planner.picture import Buy
 from orlop.control.planner.trial import Trial
@@ -21,9 +21,7 @@ MOST_AT_ONCE = 500  # Machines in one decision. It bounds the harm of a slip in 
 def buy_for(trial: Trial, needs: list[Need]) -> None:
     """A fleet can be told each type's limit, but not one that types share. So its machines are taken while
     the bounds allow, and another is asked for whatever is then left."""
-    by_name: dict[str, list[Need]] = {}
-    for need in needs:
-        by_name.setdefault(need.name, []).append(need)
+    by_name = grouped_by_name(needs)
     rank = {name: index for index, name in enumerate(by_name)}
     for _ in range(_MOST_ROUNDS):
         short = [need for need in needs if need.left and need.offers]

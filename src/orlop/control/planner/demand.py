@@ -93,12 +93,17 @@ def _need(trial: Trial, waiting: Waiting) -> Need:
 
 def _seat_as_planned(trial: Trial, needs: list[Need]) -> None:
     """A fleet is packed more tightly than one-by-one placement can repeat, which would buy more at once."""
-    by_name: dict[str, list[Need]] = {}
-    for need in needs:
-        by_name.setdefault(need.name, []).append(need)
+    by_name = grouped_by_name(needs)
     for berth in list(trial.berths.values()):
         if berth.phase is Phase.COMING:
             seat_on(trial, berth, Counter(berth.member.planned), by_name)
+
+
+def grouped_by_name(needs: list[Need]) -> dict[str, list[Need]]:
+    by_name: dict[str, list[Need]] = {}
+    for need in needs:
+        by_name.setdefault(need.name, []).append(need)
+    return by_name
 
 
 def seat_on(

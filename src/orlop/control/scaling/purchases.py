@@ -71,7 +71,7 @@ def prepare(state: State, key: str, token_id: str) -> Order | None:
     assert scaling
     kind = next((kind for kind in scaling.types if kind.name == purchase.type), None)
     if bool(purchase.type) != bool(scaling.types) or (purchase.type and kind is None):
-        _close(state, purchase, "abandoned")  # The settings have changed under it.
+        _abandon(state, purchase)  # The settings have changed under it.
         return None
     note = f"for {purchase.name}, until it has joined"
     state.put(
@@ -147,7 +147,7 @@ def failed(state: State, key: str, error: OrlopError) -> None:
     else:
         pause(state, purchase, f"it is sold out ({error})" if isinstance(error, SoldOut) else str(error))
     # A clear no is about this attempt. One before it, or one that a crash cut short, may have bought.
-    _close(state, purchase, "" if is_clear and len(purchase.tokens) <= 1 else "abandoned")
+    (close if is_clear and len(purchase.tokens) <= 1 else _abandon)(state, purchase)
 
 
 def pause(state: State, purchase: Purchase, cause: str) -> None:
@@ -170,14 +170,20 @@ def went_well(state: State, purchase: Purchase) -> None:
         state.put(replace(found, shortages={k: v for k, v in found.shortages.items() if k != key}))
 
 
-def _close(state: State, purchase: Purchase, then: str) -> None:
+def close(state: State, purchase: Purchase) -> None:
+    _revoke_tokens(state, purchase)
+    state.delete(purchase)
+
+
+def _abandon(state: State, purchase: Purchase) -> None:
+    _revoke_tokens(state, purchase)
+    state.put(replace(purchase, state="abandoned", since=state.now, tokens=(), planned={}))
+
+
+def _revoke_tokens(state: State, purchase: Purchase) -> None:
     for token_id in purchase.tokens:
         if token_id in state.tokens:
             state.delete(state.tokens[token_id])
-    if then:
-        state.put(replace(purchase, state="abandoned", since=state.now, tokens=(), planned={}))
-    else:
-        state.delete(purchase)
 
 
 def admit(state: State, token: Token, node: Node) -> Node:
@@ -254,7 +260,7 @@ def expire(state: State, up_since: float) -> float:
             state.put(replace(machine, state="releasing", since=state.now, reason=f"it {cause}"))
             state.record("not-joined", f"the machine {cause}, and is released", node=machine.id)
             pause(state, purchase, f"{machine.id} {cause}")
-        _close(state, purchase, "")
+        close(state, purchase)
     return next_at
 
 

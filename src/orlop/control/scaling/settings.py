@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from orlop.control.scaling.purchases import supplier
+from orlop.control.scaling.purchases import close, supplier
 from orlop.control.state import State
 from orlop.model.errors import Conflict
 from orlop.model.records import Pool
@@ -30,9 +30,6 @@ def let_go(state: State, pool: Pool) -> None:
             f"Set max_nodes and the minimums to 0, and see `orlop why --pool {pool.id}` for what stays.",
         )
     for purchase in own:
-        for token_id in purchase.tokens:
-            if token_id in state.tokens:
-                state.delete(state.tokens[token_id])
-        state.delete(purchase)
+        close(state, purchase)
     if pool.id in state.suppliers:
         state.delete(state.suppliers[pool.id])

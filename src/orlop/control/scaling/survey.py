@@ -55,7 +55,7 @@ class Survey:
     def follow(self, changes: Iterable[Change]) -> None:
         for kind, key, before, after in changes:
             if kind is Task:
-                self._task_changed(key, before, after)
+                self._task_changed(before, after)
             elif kind is Node:
                 self._node_changed(key, after)
             elif kind is Machine:
@@ -103,7 +103,7 @@ class Survey:
             self._members.pop(task.node, None)
             self._work.get(task.node, {}).pop(task.id, None)
 
-    def _task_changed(self, key: str, before: Task | None, after: Task | None) -> None:
+    def _task_changed(self, before: Task | None, after: Task | None) -> None:
         for task in filter(None, (before, after)):
             self._forget([task])
             for name in (task.held_on, task.move_to):

@@ -2,7 +2,7 @@
 
 catalogue   machine types, and what is left of each after the overhead
 items       requests as things to pack, with affinity settled by bundling
-problem     both as arrays, and the one test of whether a machine holds its load
+problem     both as arrays, and the rules that a machine's load must keep
 filling     many ways to fill one machine, tried side by side
 greedy      a first fleet, one machine at a time
 columns     few shapes: column generation and rounding

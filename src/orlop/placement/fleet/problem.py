@@ -1,4 +1,4 @@
-"""Items and types as arrays, and the one test of whether a machine holds its load."""
+"""Items and types as arrays, and the rules that a machine's load must keep."""
 
 import math
 from collections import Counter, defaultdict
@@ -62,13 +62,8 @@ class Problem:
         self.is_plain = not self.has_shares and all(item.is_plain for item in items)
         self.worth = self._worth()
 
-    def holds(self, machine: Machine) -> bool:
-        items, counts = _columns(machine)
-        fits = (counts @ self.size[items] <= self.capacity[machine.type]).all()
-        return bool(fits and self.allowed[items, machine.type].all()) and self.keeps_rules(machine)
-
     def keeps_rules(self, machine: Machine) -> bool:
-        """The part of `holds` that is not about sizes and types."""
+        """Limits, clashes and GPU shares. Sizes and types are for the caller to check."""
         if self.is_plain:
             return True
         items, counts = _columns(machine)

@@ -14,6 +14,7 @@ from orlop.control.core import Plan
 from orlop.control.frameworks import calls, events, registry
 from orlop.control.frameworks.master import Master, Session
 from orlop.control.state import State
+from orlop.mesos.stream import STREAM_ID
 from orlop.model import mesos
 from orlop.model.errors import Conflict, Forbidden, Invalid, OrlopError, Unauthorized, Unavailable
 from orlop.model.records import Token
@@ -24,7 +25,7 @@ from orlop.server.door import Door
 from orlop.server.load import Load, Share
 from orlop.server.mesos.announcing import announced, master_info
 from orlop.server.mesos.door import new_app
-from orlop.server.mesos.stream import STREAM_ID, EventStream
+from orlop.server.mesos.stream import EventStream
 from orlop.server.writer import Writer
 
 _JSON = "application/json"

@@ -10,9 +10,8 @@ from aiohttp import web
 from orlop.control.frameworks.events import HEARTBEAT, Event
 from orlop.control.frameworks.master import HEARTBEAT_S
 from orlop.mesos.recordio import frame
+from orlop.mesos.stream import STREAM_ID
 from orlop.server.channels import hang_up
-
-STREAM_ID = "Mesos-Stream-Id"
 
 _MOST_WAITING_BYTES = 64 * 2**20
 _PATIENCE_S = 5 * HEARTBEAT_S
