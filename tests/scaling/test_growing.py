@@ -264,3 +264,9 @@ def test_a_provider_cannot_be_taken_away_while_it_has_machines():
     cluster.advance(300)
     cluster.set_pool(scaling=None)
     assert "it has no provider" in cluster.why_pool()
+
+
+def test_a_minimum_far_beyond_what_the_types_allow_does_not_hold_up_the_planner():
+    cluster = Elastic(MachineSpec("m", {"cpu": 2}, max_nodes=2), min_slots=1e15)
+    cluster.advance(100)
+    assert cluster.fleet() == {"m": 2}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 
-from orlop.placement.fleet.items import Bundle, Unfit
+from orlop.placement.fleet.items import Bundle, Item, Unfit
 from orlop.placement.fleet.problem import Machine, Problem
 from orlop.placement.values import GPU, UNIT, Devices
 
@@ -33,12 +33,23 @@ def make_fleet(problem: Problem, machines: list[Machine], unfit: list[Unfit]) ->
     supply = [chain.from_iterable(repeat(*entry) for entry in item.bundles) for item in problem.items]
     machines = sorted(machines, key=lambda machine: -machine.type)  # The dearest first.
     nodes = [_node(problem, machine, supply) for machine in machines]
-    for item, bundles in zip(problem.items, supply, strict=True):
-        if left := Counter(member.name for bundle in bundles for member in bundle):
+    for item, placed in zip(problem.items, problem.placed(machines).tolist(), strict=True):
+        if left := _left_out(item, placed):
             names = [b.type.name for b, takes in zip(problem.all_blanks, item.takers, strict=True) if takes]
             reason = f"the types that take it are at their limits: {', '.join(names)}"
             unfit += [Unfit(name, count, reason) for name, count in left.items()]
     return Fleet(nodes, math.fsum(problem.blanks[machine.type].type.price for machine in machines), unfit)
+
+
+def _left_out(item: Item, placed: int) -> Counter[str]:
+    """By arithmetic, since the types' limits may leave out far more replicas than could be gone through."""
+    left = Counter[str]()
+    for bundle, count in item.bundles:
+        if count > placed:
+            for member in bundle:
+                left[member.name] += count - placed
+        placed = max(0, placed - count)
+    return left
 
 
 def _node(problem: Problem, machine: Machine, supply: Sequence[Iterator[Bundle]]) -> FleetNode:
