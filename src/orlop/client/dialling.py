@@ -1,5 +1,6 @@
 """Reaching one of a cluster's servers. Any will do, since a standby passes requests on."""
 
+import io
 import queue
 import selectors
 import socket
@@ -8,6 +9,7 @@ import threading
 import time
 from collections.abc import Collection
 from contextlib import closing, suppress
+from typing import Any
 
 from orlop.model.errors import OrlopError, Unavailable
 from orlop.model.servers import PEER_PATH
@@ -17,6 +19,8 @@ _CONNECT_S = 5.0
 _HEAD_START_S = 0.25
 _QUIET_S = 1.5
 _PULSE_S = 3.0
+_STREAM_QUIET_S = 10.0
+_STREAM_PULSE_S = 20.0  # Longer, since a stream that is given up cannot move to another server.
 
 
 class Unreachable(Unavailable):
@@ -49,11 +53,11 @@ class Dialler:
             while not selector.select(min(_QUIET_S, timeout_s or _QUIET_S)):
                 if timeout_s is not None and time.monotonic() - began_at >= timeout_s:
                     raise TimeoutError
-                if not (self._has_pulse(target) or selector.select(0)):
+                if not (self.has_pulse(target, _PULSE_S) or selector.select(0)):
                     raise ConnectionAbortedError
 
-    def _has_pulse(self, target: Target) -> bool:
-        with suppress(OSError, OrlopError), closing(self._dial(target, _PULSE_S)) as stream:
+    def has_pulse(self, target: Target, timeout_s: float) -> bool:
+        with suppress(OSError, OrlopError), closing(self._dial(target, timeout_s)) as stream:
             stream.sendall(f"HEAD {PEER_PATH}/ HTTP/1.0\r\n\r\n".encode())
             return bool(stream.recv(1))
         return False
@@ -94,3 +98,29 @@ class Dialler:
         except (OSError, Unavailable) as error:
             failure = error if isinstance(error, Unavailable) else unreachable(target, error)
             raise Unreachable(failure.message, self._hint or failure.hint) from error
+
+
+class Watched(io.RawIOBase):
+    """Stands in for a stream's socket. It may stay quiet for ever, but only while its server has a pulse."""
+
+    def __init__(self, dialler: Dialler, target: Target, stream: socket.socket) -> None:
+        self._dialler, self._target, self._stream = dialler, target, stream
+        self._hold = stream.makefile("rb", 0)  # Keeps the socket open. It cannot be read after a time-out.
+        stream.settimeout(_STREAM_QUIET_S)
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            with suppress(TimeoutError):
+                return self._stream.recv_into(buffer)
+            if not self._dialler.has_pulse(self._target, _STREAM_PULSE_S):
+                raise ConnectionAbortedError
+
+    def close(self) -> None:
+        self._hold.close()
+        super().close()

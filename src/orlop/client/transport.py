@@ -7,12 +7,12 @@ import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import msgspec
 
-from orlop.client.dialling import Dialler, Unreachable
+from orlop.client.dialling import Dialler, Unreachable, Watched
 from orlop.model.errors import (
     NoLeader,
     NoQuorum,
@@ -103,7 +103,7 @@ class Transport:
         headers: Mapping[str, str] | None = None,
         timeout_s: float | None = None,
     ) -> Iterator[http.client.HTTPResponse]:
-        """A successful response. With no time-out it may stay quiet for ever, as a stream does."""
+        """A successful response. With no time-out it may stay quiet for as long as the server has a pulse."""
         with ExitStack() as stack:
 
             def attempt(refusing: Refusing) -> http.client.HTTPResponse:
@@ -175,6 +175,11 @@ class Transport:
                     connection.request(method, url, body, {"Authorization": self._authorization, **headers})
                 if self._has_several:
                     self._dialler.await_answer(target, stream, timeout_s)
+                if timeout_s is None:
+                    watched: Any = Watched(self._dialler, target, stream)
+                    connection.response_class = lambda _, method: http.client.HTTPResponse(  # type: ignore[assignment]
+                        watched, method=method
+                    )
                 response = connection.getresponse()
                 if response.status != 200:
                     problem = self.decode(response.read(), Problem)
