@@ -12,7 +12,7 @@ from orlop.control.tasks import dismiss
 from orlop.model.errors import Unavailable
 from orlop.model.records import Setback, Token
 from orlop.model.scaling import MachineSpec, Scaling
-from orlop.model.spec import AppSpec, Mode, Port, RestartPolicy, Schedule
+from orlop.model.spec import AppSpec, Mode, Port, RestartPolicy, Schedule, UpdatePolicy
 from orlop.model.views import JoinRequest, PoolChange
 from orlop.simulation.world import new_node
 from tests.control.harness import CHECKED, Cluster, service, with_image
@@ -140,3 +140,13 @@ def test_a_release_is_stuck_if_its_move_waits_behind_one_that_has_no_room():
     cluster.advance(600)
     (staying,) = [task for task in cluster.tasks("web") if task.node == "a"]
     assert "which has found no room" in why_stuck(cluster.state, staying)
+
+
+def test_scaling_down_gives_up_the_slots_whose_successors_have_failed():
+    cluster = Cluster(6, cpu=1)
+    spec = service("web", 3, cpu=1, restart=RestartPolicy("no"), update=UpdatePolicy(parallelism=0))
+    cluster.up(spec)
+    assert cluster.up(with_image(spec, "absent")).state == "failed"
+    cluster.do(apps.scale, "app", {"web": 1})
+    cluster.advance(30)
+    assert len(cluster.running("web")) == 1

@@ -107,8 +107,9 @@ def _usefulness(state: State, task: Task) -> int:
 def _lowest_ranked(
     state: State, roster: Roster, tier: list[Task], gone: list[Task], wanted: int
 ) -> list[Task]:
-    candidates = [task for task in tier if task.node]
-    chosen = [task for task in tier if not task.node][:wanted]
+    # A slot whose successor has no node yet, or has failed, holds no place to be ranked by.
+    candidates = [task for task in tier if may_be_running(task)]
+    chosen = [task for task in tier if not may_be_running(task)][:wanted]
     on_node: dict[str, list[Task]] = {}
     for task in sorted(candidates, key=lambda task: (not roster.is_outdated(task), -task.slot)):
         on_node.setdefault(task.node, []).append(task)
