@@ -5,7 +5,6 @@ predecessor is stopped only once the scheduler has found room for the successor,
 placed never takes a service down.
 """
 
-from collections import Counter
 from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
@@ -145,18 +144,19 @@ def _causes(state: State, roster: Roster) -> dict[SlotKey, str]:
 
 
 def _misplaced(state: State, roster: Roster, incumbents: dict[SlotKey, Task]) -> dict[SlotKey, str]:
-    wishes = roster.spec.placement
-    pools = {pool.id for pool in open_pools(state.pools, roster.spec)}
+    wishes, pools = roster.spec.placement, None
     has_rules = not roster.paused and bool(
         wishes.constraints or wishes.nodes or wishes.target or wishes.affinity or wishes.anti_affinity
     )
     verdicts: dict[str, str] = {}
-    seen = Counter[str]()
+    seen: dict[str, int] = {}
     causes = {}
     for key, task in incumbents.items():
         node = state.nodes.get(task.node)
         if node is None or task.finished:
             continue
+        if pools is None:
+            pools = {pool.id for pool in open_pools(state.pools, roster.spec)}
         if task.move_to:
             causes[key] = task.move_cause
         elif node.availability is Availability.DRAINING:
@@ -169,7 +169,7 @@ def _misplaced(state: State, roster: Roster, incumbents: dict[SlotKey, Task]) ->
             if verdicts[node.id]:
                 causes[key] = verdicts[node.id]
         if wishes.max_per_node and key not in causes and not roster.paused:
-            seen[node.id] += 1
+            seen[node.id] = seen.get(node.id, 0) + 1
             if seen[node.id] > wishes.max_per_node:
                 causes[key] = f"node {node.id} has more than {wishes.max_per_node} of the service's tasks"
     return causes

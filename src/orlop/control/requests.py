@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from orlop import placement
 from orlop.control.ceilings import excess
@@ -55,6 +56,11 @@ def describe_service(service: Service, spec: ServiceSpec) -> placement.Request:
     )
 
 
+def varied(request: placement.Request, **changes: Any) -> placement.Request:
+    """A new request is checked all over again, so none is made where nothing differs."""
+    return request if changes.items() <= vars(request).items() else replace(request, **changes)
+
+
 def service_ids(app: str, names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name if "/" in name else f"{app}/{name}" for name in names)
 
@@ -84,7 +90,7 @@ def by_pool(
     requests = []
     for (strategy, amounts), names in groups.items():
         is_every_pool = len(names) == len(pools) and not spec.placement.pools
-        changed = replace(request, strategy=strategy, pools=() if is_every_pool else tuple(names))
+        changed = varied(request, strategy=strategy, pools=() if is_every_pool else tuple(names))
         requests.append(
             changed if spec.task.reservations or not amounts else replace(changed, resources=dict(amounts))
         )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from orlop import placement
 from orlop.control import ceilings, hook_runs, resuming, steering, volumes
-from orlop.control.requests import by_pool, named_pools
+from orlop.control.requests import by_pool, named_pools, varied
 from orlop.control.state import State
 from orlop.control.tasks import label, may_be_running
 from orlop.model.records import Intent, Service, Task
@@ -96,9 +96,7 @@ def choose(state: State, party: Party) -> tuple[list[Seat], Refusal | None]:
         else:
             # A waiver tries nodes that have been tried already, and must see the seats found there.
             with _counted(engine, seats if request.waive else []):
-                result = engine.choose(
-                    replace_fields(request, count=len(left), scan_from=state.cluster.scan_from)
-                )
+                result = engine.choose(varied(request, count=len(left), scan_from=state.cluster.scan_from))
             seated, left = left[: len(result.nodes)], left[len(result.nodes) :]
         for task, node, devices, reason in zip(
             seated, result.nodes, result.devices, result.reasons, strict=True

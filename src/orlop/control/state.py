@@ -179,9 +179,9 @@ class State:
     def annotate(self, service_id: str, **changes: Any) -> None:
         """Stores what was found out about a service, which is no reason to look at it again."""
         service = self.services[service_id]
-        if any(getattr(service, name) != value for name, value in changes.items()):
+        if (changed := replace(service, **changes)) != service:
             was_dirty = service_id in self.agenda.dirty
-            self.put(replace(service, **changes))
+            self.put(changed)
             if not was_dirty:
                 del self.agenda.dirty[service_id]
 

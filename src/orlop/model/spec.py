@@ -19,13 +19,9 @@ class Mode(StrEnum):
     REPLICATED_JOB = "replicated-job"
     GLOBAL_JOB = "global-job"
 
-    @property
-    def is_job(self) -> bool:
-        return self in (Mode.REPLICATED_JOB, Mode.GLOBAL_JOB)
-
-    @property
-    def is_global(self) -> bool:
-        return self in (Mode.GLOBAL, Mode.GLOBAL_JOB)
+    def __init__(self, value: str) -> None:
+        self.is_job = value.endswith("-job")
+        self.is_global = value.startswith("global")
 
 
 class Port(Spec, frozen=True):

@@ -13,7 +13,7 @@ there are replicas.
 from collections.abc import Callable, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,9 @@ from orlop.placement.values import Ints
 
 Heap = list[Any]  # Of branches or, innermost, of entries.
 Advance = Callable[[Entry], Entry]
+# The nodes in a contest: their rows in order, the keys of each, the name of every row, the levels, and for
+# each level the replicas in each domain. A plain tuple, since one is made for every decision.
+Field = tuple[Ints, Keys, NDArray[np.object_], Sequence[Level], Sequence[Ints]]
 
 _BEYOND_ANY_KEY = 2**62
 
@@ -45,39 +48,36 @@ class Record:
         return self.trail[self.depth :: 2 * self.depth + 2]
 
 
-class Field(NamedTuple):
-    """The nodes in a contest."""
-
-    rows: Ints  # In order.
-    keys: Keys  # For each of `rows`.
-    names: NDArray[np.object_]  # Of every row.
-    levels: Sequence[Level]
-    tallies: Sequence[Ints]  # For each level, the replicas in each domain.
-
-
 def pick_many(field: Field, count: int, capacity: Callable[[Ints], Ints], advance: Advance) -> Record:
     """Picks until there are `count` winners or no node is left.
 
     `capacity` tells how often each of some rows may win, and `advance` gives a winner's next entry.
     """
+    rows, (first, second), names, levels, tallies = field
     short = _shortlist(field, count)
-    rows = field.rows[short]
-    columns = field.keys[0][short], field.keys[1][short], rows, capacity(rows), field.names[rows]
+    rows = rows[short]
+    columns = first[short], second[short], rows, capacity(rows), names[rows]
     entries = list(zip(*(column.tolist() for column in columns), strict=True))
-    return _run(_build(entries, rows, field.levels, field.tallies), len(field.levels), count, advance)
+    return _run(_build(entries, rows, levels, tallies), len(levels), count, advance)
 
 
 def pick_one(field: Field) -> Record:
     """The commonest case needs no heaps, only the best two."""
     rows, (first, second), names, levels, tallies = field
-    columns = [tally[level.codes[rows]] for level, tally in zip(levels, tallies, strict=True)]
     # Ties go to the first position anyway, so a ranking may give the rows for want of a second key.
+    columns = [first] if second is rows else [first, second]
+    if levels:
+        columns[:0] = [tally[level.codes[rows]] for level, tally in zip(levels, tallies, strict=True)]
     ranks: list[Any] = [None, None]
-    for place, at in enumerate(_best_two([*columns, first] if second is rows else [*columns, first, second])):
+    best = _best_two(columns)
+    for place, at in enumerate(best):
         row = rows.item(at)
         ranks[place] = first.item(at), second.item(at), row, 1, names[row]
+    if not levels:
+        return Record(0, ranks)
+    for place, at in enumerate(best):
         for depth in reversed(range(len(levels))):
-            domain = levels[depth].names[levels[depth].codes[row]]
+            domain = levels[depth].names[levels[depth].codes[rows[at]]]
             ranks[place] = columns[depth].item(at), ranks[place], None, domain
     trail = ranks[:1]
     for _ in levels:
@@ -199,7 +199,7 @@ def _run(top: Heap, depth: int, count: int, advance: Advance) -> Record:
 
 def _best_two(columns: Sequence[NDArray[Any]]) -> list[int]:
     """The positions of the lowest and the next lowest by several columns, without sorting."""
-    column, *rest = columns
+    column, rest = columns[0], columns[1:]
     if len(column) == 1:
         return [0]
     best = int(column.argmin())

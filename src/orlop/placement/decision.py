@@ -46,6 +46,7 @@ class Decision:
         try:
             self._fill_tiers(listed, ())
             if request.waive and (with_room := len(self.rows)) < request.count:
+                self._enter()
                 self._fill_tiers(listed, request.waive)
                 if over := len(self.rows) - with_room:
                     notes += (
@@ -72,15 +73,16 @@ class Decision:
 
     def _fill_tiers(self, listed: Ints | None, waived: Collection[str]) -> None:
         request = self._request
-        self._enter()
         rows = room.fitting(self._ledger, request, self._allowed(listed, waived), listed, waived)
         waiver = f"; no node had room, so the limit on {', '.join(waived)} was waived" if waived else ""
-        for tier, alone, remark in self._tiers(rows):
+        for tier, alone, remark in (
+            self._tiers(rows) if request.target or request.avoid else [(rows, _ONLY, "")]
+        ):
             if len(tier) and len(self.rows) < request.count:
                 self._enter()
                 ranking = self._ranking(waived)
                 record = self._hold_contest(tier, ranking, waived)
-                self._rounds.append(Round(record, ranking.why, alone, remark + waiver))
+                self._rounds.append((record, ranking.why, alone, remark + waiver))
 
     def _allowed(self, listed: Ints | None, waived: Collection[str]) -> Mask:
         request = self._request
@@ -107,15 +109,15 @@ class Decision:
     def _ranking(self, waived: Collection[str]) -> Ranking:
         ledger, request = self._ledger, self._request
         match request.strategy:
+            # With no limit to stop them, the two that pack would heap all the excess on one node.
+            case "pack" if not waived:
+                return self._packer.ranking(request)
+            case "most-tasks" if not waived:
+                return ByTasks(ledger, -1, self._scan_start())
             case "least-loaded":
                 return ByLoad(ledger, request)
             case "fewest-tasks":
                 return ByTasks(ledger, 1, self._scan_start())
-            # With no limit to stop them, the two that pack would heap all the excess on one node.
-            case "most-tasks" if not waived:
-                return ByTasks(ledger, -1, self._scan_start())
-            case "pack" if not waived:
-                return self._packer.ranking(request)
         return Spread(ledger, ledger.own(request.name))
 
     def _scan_start(self) -> int:
@@ -131,7 +133,7 @@ class Decision:
         if levels:
             own = self._ledger.own(request.name)
             tallies = replicas_by_domain(levels, own, rules.usable(self._table, request))
-        field = contest.Field(rows, ranking.keys(rows), self._table.names, levels, tallies)
+        field = rows, ranking.keys(rows), self._table.names, levels, tallies
         gpu = request.amounts.get(GPU, 0)
         if count == 1:
             record = contest.pick_one(field)

@@ -156,7 +156,8 @@ class Ledger:
 
     def _count(self, request: Request, rows: Sequence[int], leaving: bool, sign: int) -> None:
         counts = {rows[0]: 1} if len(rows) == 1 else Counter(rows)
-        self._open(request.amounts)
+        if not self.resources.keys() >= request.amounts.keys():
+            self._open(request.amounts)
         self.changed.update(counts)
         _merge(self.leaving if leaving else self.staying, request.name, counts, sign)
         for name in request.anti_affinity:

@@ -37,7 +37,7 @@ class Tightest(Ranking):
     def keys(self, rows: Ints) -> Keys:
         left = _IF_EMPTY.take(self._ledger.occupants[rows], mode="clip")
         for free, _, scale in self._asked:
-            left += free[rows].astype(float) * scale
+            left += np.multiply(free[rows], scale, dtype=float, casting="unsafe")
         return left, rows
 
     def next(self, entry: Entry) -> Entry:

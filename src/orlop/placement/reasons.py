@@ -1,30 +1,28 @@
 """Turns the record of a contest into a sentence for each winner."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from orlop.placement.contest import Record
 from orlop.placement.rankings import Entry
 
-
-class Round(NamedTuple):
-    """The replicas that one contest placed. Nothing in it refers to the cluster's present state."""
-
-    record: Record
-    why: Callable[[Entry, Entry], str]
-    alone: str  # The reason of a winner that had no rival.
-    remark: str = ""  # What every reason of the round ends with.
+Why = Callable[[Entry, Entry], str]
+# The replicas that one contest placed: its record, how to compare two entries, the reason of a winner that
+# had no rival, and what every reason ends with. Nothing in it refers to the cluster's present state.
+Round = tuple[Record, Why, str, str]
 
 
 def reasons(rounds: list[Round]) -> list[str]:
-    return [reason + each.remark for each in rounds for reason in _reasons(each)]
+    return [
+        reason + remark for record, why, alone, remark in rounds for reason in _reasons(record, why, alone)
+    ]
 
 
-def _reasons(placed: Round) -> Iterator[str]:
-    depth, trail, why = placed.record.depth, placed.record.trail, placed.why
+def _reasons(record: Record, why: Why, alone: str) -> Iterator[str]:
+    depth, trail = record.depth, record.trail
     if not depth:
         for winner, rival in zip(trail[::2], trail[1::2], strict=True):
-            yield why(winner, rival) if rival else placed.alone
+            yield why(winner, rival) if rival else alone
         return
     width = 2 * depth + 2
     for start in range(0, len(trail), width):
@@ -35,10 +33,10 @@ def _reasons(placed: Round) -> Iterator[str]:
                 rival = (branch[0], rival, None, branch[3])
             if other and (not rival or other < rival):
                 rival = other
-        yield _compare(trail[start], rival, depth, why) if rival else placed.alone
+        yield _compare(trail[start], rival, depth, why) if rival else alone
 
 
-def _compare(winner: Any, rival: Any, depth: int, why: Callable[[Entry, Entry], str]) -> str:
+def _compare(winner: Any, rival: Any, depth: int, why: Why) -> str:
     for level in range(depth):
         if winner[0] != rival[0]:
             entry = rival

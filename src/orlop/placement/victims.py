@@ -61,7 +61,7 @@ def _take(
     levels = domains_for(table, request).levels if usable[rows].all() else ()
     tallies = [-tally for tally in replicas_by_domain(levels, own, usable)]
     ranking = _reversed(ledger, request, own)
-    field = contest.Field(rows, ranking.keys(rows), table.names, levels, tallies)
+    field = rows, ranking.keys(rows), table.names, levels, tallies
     record = contest.pick_many(field, count, allowed.take, ranking.next)
     return [entry[2] for entry in record.winners]
 

@@ -73,6 +73,8 @@ class Share:
 
 async def next_part(request: web.Request) -> bytes:
     """The next of the body's bytes, or none at its end."""
+    if request.content.is_eof():  # All of it has come, as a small one does with its headers.
+        return request.content.read_nowait()
     try:
         async with asyncio.timeout(IDLE_S):
             return await request.content.readany()
