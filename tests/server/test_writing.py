@@ -9,8 +9,7 @@ from orlop.control import nodes
 from orlop.model import wire
 from orlop.model.status import TaskState, TaskStatus
 from orlop.model.views import PoolChange, RunRequest
-from orlop.server import courier
-from orlop.server.writer import Writer
+from orlop.server import courier, writer
 from orlop.store.base import NotCommitted, OutcomeUnknown
 from tests.control.harness import service
 from tests.server.conftest import FACTS, receive, stream
@@ -159,8 +158,9 @@ async def test_an_agent_that_returns_is_assigned_only_after_its_last_reports_are
 
 async def test_a_large_deploy_reaches_every_agent_though_callers_keep_writing(server, monkeypatch):
     monkeypatch.setattr(courier, "_AT_ONCE", 1)
-    monkeypatch.setattr(courier, "LONGEST_DEFERRAL_S", 0.05)
-    monkeypatch.setattr(Writer, "has_callers", True)
+    monkeypatch.setattr(writer, "_FEW_AGENTS", 0)
+    monkeypatch.setattr(writer, "_DEFERRAL_EACH_S", 0.05)
+    monkeypatch.setattr(writer, "_CALLER_RETURNS_S", 3600)
     async with server.node("a") as a, server.node("b") as b, stream(a) as to_a, stream(b) as to_b:
         assert (await receive(to_a)).whole and (await receive(to_b)).whole
         await server.deploy("shop", service("web", 2))

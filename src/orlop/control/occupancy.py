@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from orlop import placement
 from orlop.control.requests import describe_node, describe_service
@@ -12,7 +13,7 @@ from orlop.model.records import Node, Pool, Revision, Service, Task
 from orlop.model.status import FINISHED, Desired
 
 
-class Claim(NamedTuple):
+class Claim(Struct, frozen=True, gc=False):
     """The room that one task takes, or that is held for it."""
 
     request: placement.Request
@@ -105,7 +106,8 @@ class Occupancy:
         return Claim(request, task.desired is not Desired.RUN, node, task.devices)
 
     def _take(self, task_id: str, claim: Claim) -> None:
-        if self._unsent and (self._unsent[0][0] is not claim[0] or self._unsent[0][1] != claim[1]):
+        first = self._unsent[0] if self._unsent else claim
+        if first.request is not claim.request or first.leaving != claim.leaving:
             self._flush()
         self.claims[task_id] = claim
         self._unsent.append(claim)

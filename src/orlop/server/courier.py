@@ -10,10 +10,9 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 
-from orlop.server.writer import LONGEST_DEFERRAL_S, Writer
+from orlop.server.writer import Writer
 
 _AT_ONCE = 32
-_PAUSE_S = 0.01
 
 
 class Courier:
@@ -28,9 +27,8 @@ class Courier:
 
     def _take_turn(self) -> None:
         loop, line = asyncio.get_running_loop(), self._line
-        is_overdue = time.monotonic() - next(iter(line.values())) > LONGEST_DEFERRAL_S
-        if len(line) > _AT_ONCE and self._writer.has_callers and not is_overdue:
-            loop.call_later(_PAUSE_S, self._take_turn)
+        if wait_s := self._writer.deferral_s(len(line), next(iter(line.values()))):
+            loop.call_later(wait_s, self._take_turn)
             return
         for _ in range(min(len(line), _AT_ONCE)):
             line.popitem(last=False)[0]()

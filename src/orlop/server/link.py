@@ -131,8 +131,7 @@ class Link:
         self._start_reporting()
 
     def _report_again(self) -> None:
-        if (
-            not self.closed.done()
-        ):  # Otherwise it could be stored after what the agent says on its next stream.
+        # After the close it could be stored later than what the agent says on its next stream.
+        if not self.closed.done():
             self._is_reporting = False
             self._start_reporting()

@@ -23,13 +23,14 @@ from orlop.store.base import Damaged, Deposed, NotCommitted, OutcomeUnknown, Sto
 
 T = TypeVar("T")
 
-LONGEST_DEFERRAL_S = 1.0  # Of agents' traffic, when there is much of it and callers are waiting.
-
 _MOST_WAITING = 20_000
 _MOST_IN_BATCH = 500
-_FEW_REPORTS = 64
+_FEW_AGENTS = 64
+# An exchange with an agent costs about a fifth of this, so agents get that share of a busy server's time.
+_DEFERRAL_EACH_S = 0.0006
+_LONGEST_DEFERRAL_S = 3.0
 _BREATH_S = 0.05  # Deciding holds the event loop for about this long at a time, and then heartbeats get in.
-_CALLER_RETURNS_S = 0.02  # One who has more to send sends it within this long of an answer.
+_CALLER_RETURNS_S = 0.05  # One who has more to send sends it within this long of an answer.
 _RETRY_S = 1.0
 _TROUBLED_S = 15.0
 
@@ -103,9 +104,18 @@ class Writer:
         while answer := self._reporting.get(node):
             await asyncio.wait([answer])
 
-    @property
-    def has_callers(self) -> bool:
-        return bool(self._commands) or time.monotonic() < self._answered_at + _CALLER_RETURNS_S
+    def deferral_s(self, agents: int, since: float) -> float:
+        """How long traffic with so many agents, which has waited since then, should still stand back.
+
+        While callers' writes keep coming, one message can carry what several would have. The wait grows with
+        the number of agents, and a few never wait.
+        """
+        if agents <= _FEW_AGENTS:
+            return 0
+        now = time.monotonic()
+        quiet_at = (now if self._commands else min(now, self._answered_at)) + _CALLER_RETURNS_S
+        due_at = since + min(agents * _DEFERRAL_EACH_S, _LONGEST_DEFERRAL_S)
+        return max(0, min(quiet_at, due_at) - now)
 
     async def read(self, query: Callable[[State], T], author: str = "") -> T:
         """Runs it on committed state. It may try changes out, as long as it undoes them."""
@@ -155,18 +165,20 @@ class Writer:
             went_well = await self._cycle()
             self._is_ahead = False
             self._answer_readers()
-            if self._commands or self._reports:
+            wait_s = self.control.next_wake - self.control.state.now if went_well else _RETRY_S
+            if self._reports:
+                wait_s = min(wait_s, self._reports_deferral_s())
+            if self._commands or wait_s <= 0:
                 await asyncio.sleep(0)
                 continue
             with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    self.control.next_wake - self.control.state.now if went_well else _RETRY_S
-                ):
+                async with asyncio.timeout(wait_s):
                     await self._awake.wait()
 
     async def _cycle(self) -> bool:
+        reports = self._take_reports()
         callers = [self._commands.popleft() for _ in range(min(len(self._commands), _MOST_IN_BATCH))]
-        batch = self._batch = self._take_reports(bool(callers)) + callers
+        batch = self._batch = reports + callers
         self._cycle_began_at = time.monotonic()
         if callers:
             self._answered_at = math.inf
@@ -175,18 +187,19 @@ class Writer:
         finally:
             self._answered_at = min(self._answered_at, time.monotonic())
 
-    def _take_reports(self, has_callers: bool) -> list[_Command]:
+    def _reports_deferral_s(self) -> float:
+        return self.deferral_s(len(self._reports), self._first_report_at)
+
+    def _take_reports(self) -> list[_Command]:
         """Each service that is reported on is gone through whole, so many reports cost least together."""
-        is_overdue = time.monotonic() - self._first_report_at > LONGEST_DEFERRAL_S
-        if has_callers and len(self._reports) > _FEW_REPORTS and not is_overdue:
+        if self._reports_deferral_s():
             return []
         reports, self._reports = self._reports, []
         return reports
 
     async def _breathe(self) -> None:
-        for _ in range(
-            3
-        ):  # A message takes this many turns of the loop to get from its socket to its handler.
+        # A message takes this many turns of the loop to get from its socket to its handler.
+        for _ in range(3):
             await asyncio.sleep(0)
         self._breathed_at = time.monotonic()
 
