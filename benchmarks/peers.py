@@ -90,8 +90,12 @@ class Comparison:
         self.hold(found, "MiB", ["Nomad"], at_most=1 / 20)
 
     def containers(self) -> None:
-        sides: Sides = {name: partial(running.containers, name) for name in ("Orlop", "Swarm", "Engine API")}
-        self.hold(self.measure("50 containers running", sides), "s", ["Engine API"], at_most=1.1)
+        for where, network in (("the default bridge", ""), ("a network of their own", running.NETWORK)):
+            names = "Orlop", "Swarm", "Engine API"
+            sides: Sides = {name: partial(running.containers, name, network) for name in names}
+            self.hold(
+                self.measure(f"50 containers running on {where}", sides), "s", ["Engine API"], at_most=1.1
+            )
 
     def recovery(self) -> None:
         sides: Sides = {name: partial(running.recovery, name) for name in ("Orlop", "Swarm")}

@@ -53,6 +53,9 @@ class Orlop(Scheduler):
     async def count_placed(self) -> int:
         return sum(s["replicas"] - s["pending"] for s in await self.call("GET", "/v1/services"))
 
+    async def all_run(self) -> bool:
+        return all(s["running"] == s["replicas"] for s in await self.call("GET", "/v1/services"))
+
     async def start_node(self) -> None:
         await self._start_server()
         join = "--join-file", self.folder / "server/join.token"

@@ -22,6 +22,11 @@ async def rate(scheduler: Scheduler, nodes: int, services: int, replicas: int) -
     took_s, used_s = time.perf_counter() - began, cpu_s(family) - cpu_before_s
     figures = {"tasks a second": services * replicas / took_s, "CPU s": used_s, "MiB": pss_mib(family)}
     assert await scheduler.count_placed() == services * replicas
+    if isinstance(
+        scheduler, Orlop
+    ):  # The peers have no agents to tell, and Orlop tells most of its afterwards.
+        await until(scheduler.all_run, 0.2)
+        figures["s until agents report all running"] = time.perf_counter() - began
     return figures
 
 
@@ -45,17 +50,13 @@ async def latency(scheduler: Scheduler, nodes: int = 1_000, tries: int = 200) ->
 
 
 async def scale(orlop: Orlop) -> Figures:
-    async def all_run() -> bool:
-        return all(s["ready"] == s["replicas"] for s in await orlop.call("GET", "/v1/services"))
-
     figures = await rate(orlop, 5_000, 1_000, 100)
-    await until(all_run, 1)
     peak_mib, began = _peak_mib(orlop), time.perf_counter()
     before = await orlop.call("GET", "/v1/events")
     await orlop.restart()
     figures["s until all agents are back"] = time.perf_counter() - began
     await asyncio.sleep(20)  # Longer than it takes to give a node up.
-    await until(all_run, 1)
+    await until(orlop.all_run, 1)
     events = {event["id"]: event for event in before + await orlop.call("GET", "/v1/events")}
     for kind in ("suspect", "lost"):
         figures[f"nodes {kind}"] = len({event["node"] for event in events.values() if event["kind"] == kind})

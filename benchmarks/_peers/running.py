@@ -20,6 +20,8 @@ from orlop.client import AppSpec, Client, Deployment, Network, ServiceSpec, Task
 from tests.lab import Image, Lab
 from tests.lab.cluster import Cluster
 
+NETWORK = "run_default"
+
 _COMMAND = ["/bin/sleep", "86400"]
 _IMAGE = "sleeper:1"
 _KILLS = 5
@@ -55,8 +57,9 @@ def _started_at(process: psutil.Process) -> float:
     return int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
-async def containers(side: str, count: int = 50) -> Figures:
-    async with _engine(side) as (lab, start, starts):
+async def containers(side: str, network: str, count: int = 50) -> Figures:
+    """Without a `network` they are on the engine's default bridge, where it sets up no DNS for them."""
+    async with _engine(side, network) as (lab, start, starts):
         others = [psutil.Process(pid) for pid in lab.hosts[0].pids() | lab.hub.pids()]
         cpu_before_s, began = cpu_s(others), time.time()
         await start(count)
@@ -65,7 +68,7 @@ async def containers(side: str, count: int = 50) -> Figures:
 
 
 async def recovery(side: str) -> Figures:
-    async with _engine(side) as (lab, start, starts):
+    async with _engine(side, "" if side == "Swarm" else NETWORK) as (lab, start, starts):
         await start(1)
         (_, container), times_s = await anext(starts), []
         for _ in range(_KILLS):
@@ -78,12 +81,17 @@ async def recovery(side: str) -> Figures:
 
 
 @asynccontextmanager
-async def _engine(side: str) -> AsyncIterator[tuple[Lab, Start, AsyncIterator[tuple[float, str]]]]:
+async def _engine(
+    side: str, network: str
+) -> AsyncIterator[tuple[Lab, Start, AsyncIterator[tuple[float, str]]]]:
     """A new engine that has the image, a way to start containers there, and when each container starts."""
     with Lab(1, registry=False) as lab:
         (host,) = lab.hosts
         host.load(Image(_IMAGE))
-        async with aiodocker.Docker(f"unix://{host.socket}") as engine, _SIDES[side](lab, engine) as start:
+        async with (
+            aiodocker.Docker(f"unix://{host.socket}") as engine,
+            _SIDES[side](lab, engine, network) as start,
+        ):
             events = engine.events.subscribe(filters='{"event": ["start"], "type": ["container"]}')
             await asyncio.sleep(2)
             yield lab, start, _starts(events)
@@ -95,25 +103,33 @@ async def _starts(events: aiodocker.channel.ChannelSubscriber) -> AsyncIterator[
 
 
 @asynccontextmanager
-async def _bare(lab: Lab, engine: aiodocker.Docker) -> AsyncIterator[Start]:
+async def _bare(lab: Lab, engine: aiodocker.Docker, network: str) -> AsyncIterator[Start]:
+    if network:
+        await engine.networks.create({"Name": network})
+    config = {"Image": _IMAGE, "Cmd": _COMMAND, "HostConfig": {"NetworkMode": network or "bridge"}}
+
     async def run(_: int) -> None:
-        await (await engine.containers.create({"Image": _IMAGE, "Cmd": _COMMAND})).start()
+        await (await engine.containers.create(config)).start()
 
     yield lambda count: each(run, range(count))
 
 
 @asynccontextmanager
-async def _swarm(lab: Lab, engine: aiodocker.Docker) -> AsyncIterator[Start]:
+async def _swarm(lab: Lab, engine: aiodocker.Docker, network: str) -> AsyncIterator[Start]:
     lab.hosts[0].docker("swarm", "init", "--advertise-addr", lab.hosts[0].address)
     task = {"ContainerSpec": {"Image": _IMAGE, "Command": _COMMAND}, "RestartPolicy": {"Delay": 0}}
+    if network:
+        lab.hosts[0].docker("network", "create", "--driver", "overlay", network)
+        task["Networks"] = [{"Target": network}]
     yield lambda count: engine.services.create(task, name="web", mode={"Replicated": {"Replicas": count}})
 
 
 @asynccontextmanager
-async def _orlop(lab: Lab, engine: aiodocker.Docker) -> AsyncIterator[Start]:
+async def _orlop(lab: Lab, engine: aiodocker.Docker, network: str) -> AsyncIterator[Start]:
     with Cluster(lab) as cluster:
         client = Client(token=cluster.environment()["ORLOP_TOKEN"])
-        task = TaskSpec(image=_IMAGE, command=tuple(_COMMAND), networks=(Network("run_default"),))
+        where = {"networks": (Network(network),)} if network else {"network_mode": "bridge"}
+        task = TaskSpec(image=_IMAGE, command=tuple(_COMMAND), **where)
 
         def deploy(count: int) -> None:
             client.deploy(Deployment(AppSpec("run", (ServiceSpec("web", task, replicas=count),))))
