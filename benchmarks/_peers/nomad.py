@@ -10,6 +10,7 @@ import msgspec
 
 from benchmarks._peers.scheduler import PROGRAMS, Scheduler, each, until
 
+_CGROUPS = Path("/sys/fs/cgroup")
 _COMMON = {
     "disable_update_check": True,
     "log_level": "warn",
@@ -50,7 +51,11 @@ class Nomad(Scheduler):
         mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
         if ours := [mount for mount in mounts if mount.startswith(f"{self.folder}/")]:
             subprocess.run(["umount", "--lazy", *ours], check=True)
+        tasks = [path.name for path in self.folder.glob("data/alloc/*")]
         await super().__aexit__(kind, error, traceback)
+        for task in tasks:  # So would its control groups.
+            for group in (*_CGROUPS.glob(f"*/nomad/{task}.*"), *_CGROUPS.glob(f"nomad.slice/*/{task}.*")):
+                group.rmdir()
 
     async def start(self, nodes: int) -> None:
         await self._start_agent(_COMMON)

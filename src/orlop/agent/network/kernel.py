@@ -1,11 +1,12 @@
 """Makes the node's links, rules and names what a view calls for."""
 
-import asyncio
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from ipaddress import IPv4Network
 from pathlib import Path
 
+from orlop.agent.drivers.concurrency import Shared
 from orlop.agent.drivers.docker import DockerDriver
 from orlop.agent.network import firewall, guard, plugs, rules, tools, tunnel
 from orlop.agent.network.guests import Guests
@@ -42,15 +43,15 @@ class Kernel:
         self.guests = Guests(site, self._mtu)
         self.plugs = plugs.Plugs(site, engine)
         self._backends: set[tuple[object, str]] = set()
-        self._engine_turn = asyncio.Lock()
+        self._providing = Shared[bool]()
         self._is_open = False
 
     async def provide_bridge(self) -> bool:
         """The engine's network, where there is an engine. True if it was not there before."""
         if not (self._engine and self._engine.is_open):
             return False
-        async with self._engine_turn:
-            return await self._engine.bridge.provide(BRIDGE, self._site.subnet, self._mtu)
+        provide = partial(self._engine.bridge.provide, BRIDGE, self._site.subnet, self._mtu)
+        return await self._providing.run(BRIDGE, provide)
 
     async def expect_container(self, task_id: str) -> bool:
         """True if the engine's network had to be made again, and so the routes may have to be."""

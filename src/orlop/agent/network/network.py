@@ -188,7 +188,7 @@ class Network:
     async def started(self, launch: Launch) -> None:
         if launch.address and self._kernel:
             # If it fails, the next look at the machine tries again.
-            await _failure_of(self._kernel.plugs.fasten({launch.task_id: launch.address}))
+            await _failure_of(self._kernel.plugs.fasten(launch.task_id, launch.address))
 
     async def leave_rotation(self, task_id: str, spec: ServiceSpec) -> None:
         """Returns once a task that is to stop can expect no more new connections."""

@@ -7,7 +7,8 @@ default, so without this one could answer ARP for another app's task and speak i
 import asyncio
 import json
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from contextlib import suppress
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
@@ -58,16 +59,11 @@ class Plugs:
         self._engine = engine
         self._table = firewall.Table(TABLE, "sources")
         self._plugs: dict[str, Plug] = {}
+        self._turned: set[Plug] = set()  # Those with hairpin mode on.
         self._turn = asyncio.Lock()
 
-    async def fasten(self, addresses: Mapping[str, str]) -> None:
-        """`addresses` are by task."""
-        found = {key: plug for key, address in addresses.items() if (plug := await self._find(key, address))}
-        # A bridge sends nothing back by the port it came from, and a container may be its own backend.
-        await tools.try_each(
-            "ip", [f"link set {p.port} type bridge_slave hairpin on" for p in found.values()]
-        )
-        self._plugs.update(found)
+    async def fasten(self, task_id: str, address: str) -> None:
+        await self._find(task_id, address)
         await self._apply()
 
     async def loosen(self, task_id: str) -> None:
@@ -81,27 +77,36 @@ class Plugs:
             self._plugs = {key: plug for key, plug in self._plugs.items() if plug.port in links}
             async with self._turn:
                 await self._table.verify()
-            loose = view.residents.keys() - self._plugs.keys()
-            await self.fasten({k: view.residents[k].address for k in loose if not view.residents[k].is_guest})
+            for key, resident in view.residents.items():
+                if key not in self._plugs and not resident.is_guest:
+                    await self._find(key, resident.address)
+            await self._apply()
+
+    async def _find(self, task_id: str, address: str) -> None:
+        assert self._engine
+        with suppress(OrlopError):
+            if plug := await _plug_of(await self._engine.pid(task_id), address):
+                self._plugs[task_id] = plug
 
     async def _apply(self) -> None:
+        """Containers that start during one turn are all seen to in the next."""
         async with self._turn:
-            await self._table.apply(build(self._plugs.values(), self._gateway))
+            plugs = list(self._plugs.values())
+            await self._table.apply(build(plugs, self._gateway))
+            # A bridge sends nothing back by the port it came from, and a container may be its own backend.
+            new = [plug.port for plug in plugs if plug not in self._turned]
+            await tools.try_each("ip", [f"link set {port} type bridge_slave hairpin on" for port in new])
+            self._turned = set(plugs)
 
-    async def _find(self, task_id: str, address: str) -> Plug | None:
-        """None if the container is not running."""
-        assert self._engine
-        try:
-            if not (pid := await self._engine.pid(task_id)):
-                return None
-            inside = f"--net=/proc/{pid}/ns/net"
-            links = json.loads(
-                await tools.run("nsenter", inside, tools.find("ip"), "-json", "address", "show")
-            )
-            for link in links:
-                if "link_index" in link and any(each["local"] == address for each in link["addr_info"]):
-                    port = socket.if_indextoname(link["link_index"])
-                    return Plug(port, str(IPv4Address(address)), link["address"])
-        except (OrlopError, OSError):
-            pass
-        return None
+
+async def _plug_of(pid: int, address: str) -> Plug | None:
+    """None if the container is not running."""
+    inside = f"--net=/proc/{pid}/ns/net"
+    shown = pid and await tools.attempt("nsenter", inside, tools.find("ip"), "-json", "address", "show")
+    for link in json.loads(shown or "[]"):
+        if "link_index" in link and any(each["local"] == address for each in link["addr_info"]):
+            with suppress(OSError):
+                return Plug(
+                    socket.if_indextoname(link["link_index"]), str(IPv4Address(address)), link["address"]
+                )
+    return None

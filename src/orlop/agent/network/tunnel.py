@@ -16,6 +16,7 @@ from orlop.model.files import write_private
 from orlop.model.network import NetworkSettings, Peer, Site, gateway_of
 
 _OVERHEAD = {"vxlan": 50, "wireguard": 80}
+_WIREGUARD_GO_S = 30
 _KEEPALIVE_S = 25  # Holds open the way through a NAT or a stateful firewall.
 
 
@@ -152,7 +153,12 @@ async def _create_wireguard() -> None:
     process = await asyncio.create_subprocess_exec(
         program, TUNNEL, stdin=quiet, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True
     )
-    if await process.wait():
+    try:
+        code = await asyncio.wait_for(process.wait(), _WIREGUARD_GO_S)
+    except TimeoutError:
+        process.kill()
+        code = await process.wait()
+    if code:
         raise Unavailable("wireguard-go could not make its link", f"`wireguard-go -f {TUNNEL}` says why.")
     for _ in range(100):
         if await tools.attempt("wg", "show", TUNNEL, "listen-port") is not None:

@@ -43,6 +43,7 @@ class Networks:
         self._api = api
         self._owner = owner
         self._lookups: Shared[str] = Shared()
+        self._node_lookups: Shared[Json | None] = Shared()
         self._turns = InTurn()
         self._held: Counter[str] = Counter()
 
@@ -98,7 +99,7 @@ class Networks:
         await self.release(network["Name"] for network in made or ())
 
     async def _node_network(self) -> Json | None:
-        found = await find_network(self._api, NODE_NETWORK)
+        found = await self._node_lookups.run(NODE_NETWORK, lambda: find_network(self._api, NODE_NETWORK))
         return found if found and (found["Labels"] or {}).get(marks.OWNER) == self._owner else None
 
     async def _on_node_network(self, launch: Launch) -> Attachment:
