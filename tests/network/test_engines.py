@@ -1,6 +1,7 @@
 """The network on three real engines, each behind a firewall that has only the rules of the manual."""
 
 import json
+import os
 import re
 import socket
 import threading
@@ -150,6 +151,12 @@ def test_a_container_is_held_to_its_own_address(twins):
         mistaken.sendto(b"shop", (database.address, 9000))
         honest.sendto(b"blog", (database.address, 9000))
         assert listener.recv(10) == b"blog"
+
+
+def test_every_cpu_shares_in_receiving_from_the_tunnel(twins, lab):
+    script = "mount -t sysfs sysfs /sys; cat /sys/class/net/orlop1/queues/rx-0/rps_cpus"
+    mask = lab.hosts[0].run(["unshare", "--mount", "sh", "-ec", script]).stdout
+    assert int(mask.replace(",", ""), 16).bit_count() == len(os.sched_getaffinity(0))
 
 
 def test_a_flushed_firewall_closes_the_network_until_the_agent_mends_it(twins, cluster, lab):

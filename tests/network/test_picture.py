@@ -9,6 +9,7 @@ from orlop.agent.network import joining, rules
 from orlop.agent.network.naming import build_zone
 from orlop.agent.network.picture import Picture, Resident, View, free_address
 from orlop.agent.network.ruleset import script
+from orlop.agent.network.tunnel import cpu_mask
 from orlop.agent.network.zone import answer
 from orlop.model.errors import CouldNotStart
 from orlop.model.network import Backend, Listing, Member, NetworkSettings, Peer, Published, Site
@@ -151,3 +152,11 @@ def test_no_text_of_a_users_gets_into_a_rule():
 )
 def test_collisions(route, collides):
     assert bool(joining.collision("10.32.0.0/11", [route])) is collides
+
+
+@pytest.mark.parametrize(
+    ("cpus", "mask"),
+    [([0, 1], "3"), (range(32), "ffffffff"), ([32], "1,00000000"), ([4, 71], "80,00000000,00000010")],
+)
+def test_a_set_of_cpus_is_written_as_the_kernel_reads_it(cpus, mask):
+    assert cpu_mask(cpus) == mask

@@ -1,7 +1,7 @@
 """Keeps the network closed when somebody flushes the node's firewall.
 
 `nft flush ruleset`, with which many a firewall's file begins, takes away our rules and Docker's alike. The
-kernel spares only a table that a living process owns. So an idle `nft` owns one, whose single rule drops
+kernel spares only a table that a living process owns. So an idle `nft` owns one, which drops
 whatever our main table has not marked. It reads its orders from a FIFO, and outlives the agent.
 """
 
@@ -16,7 +16,12 @@ from orlop.agent.network.rules import LINKS, MARK
 
 TABLE = "inet orlop-guard"
 
-_CHAIN = f'type filter hook forward priority 10; oifname "{LINKS}*" meta mark & {MARK} == 0 drop;'
+# It comes after all other rules, and takes the mark off: VXLAN looks up the route anew for each marked packet.
+_CHAIN = (
+    "type filter hook forward priority 1000; "
+    f"meta mark & {MARK} != 0 meta mark set meta mark ^ {MARK} accept; "
+    f'oifname "{LINKS}*" drop;'
+)
 _CREATION = f"add table {TABLE} {{ flags owner; chain forward {{ {_CHAIN} }}; }}"
 
 

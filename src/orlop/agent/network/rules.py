@@ -28,6 +28,7 @@ CALLED = "called"  # The set of this node's addresses that have had a new connec
 
 _OURS = f'"{LINKS}*"'
 _PUBLISHED = f"ct mark & {MARK} != 0"
+_ALLOW = f"meta mark set meta mark | {MARK} accept"
 _ADDRESSES = "type ipv4_addr"
 _PROTOCOLS = ("tcp", "udp", "sctp")
 
@@ -105,7 +106,11 @@ def _add_filters(table: Ruleset, site: Site) -> None:
     vxlan = f"udp dport {settings.tunnel_port} @th,96,24 {VXLAN_ID}" if settings.mode == "vxlan" else ""
     open_on = _ranges((*settings.publish_on, gateway)) if settings.publish_on else ""
     forged = f'iifname "{TAPS}*" iifname . ip saddr != @taps drop'
+    # Nearly all packets are of this kind, so they are spared the way through the other rules.
+    under_way = f"ct state established tcp flags & syn == 0 {_ALLOW}"
     forward = (
+        f'iifname "{BRIDGE}" oifname "{TUNNEL}" {under_way}',
+        f'iifname "{TUNNEL}" oifname "{BRIDGE}" {under_way}',
         # Masqueraded, a container's own VXLAN packets would pass for this node's.
         vxlan and f"{vxlan} ip daddr @nodes drop",
         f"iifname != {_OURS} oifname != {_OURS} ct mark & {MARK} == 0 accept",
@@ -130,8 +135,8 @@ def _add_filters(table: Ruleset, site: Site) -> None:
         "drop",
     )
     incoming = (
-        vxlan and f"{vxlan} meta nfproto != ipv4 drop",
-        vxlan and f"{vxlan} ip saddr != @nodes drop",
+        vxlan and f"{vxlan} iifname != {_OURS} ip saddr @nodes accept",
+        vxlan and f"{vxlan} drop",
         forged,
         f"{_PUBLISHED} goto allow",
         f"{from_node} goto allow",
@@ -139,13 +144,9 @@ def _add_filters(table: Ruleset, site: Site) -> None:
         f"iifname {_OURS} ct original ip daddr {_gateways(site)} ct status dnat goto allow",
     )
     table.chains |= {
-        "allow": Chain((f"meta mark set meta mark | {MARK} accept",)),
+        "allow": Chain((_ALLOW,)),
         "forward": Chain(tuple(filter(None, forward)), "type filter hook forward priority -10"),
         "input": Chain(tuple(filter(None, incoming)), "type filter hook input priority -10"),
-        "calls": Chain(
-            (f"ct state new ip daddr @residents update @{CALLED} {{ ip daddr }}",),
-            "type filter hook postrouting priority 80",
-        ),
         # The tunnel's own packets are never answered or translated, so tracking them only costs time.
         "tunnel-in": Chain(
             (f"{vxlan} ip saddr @nodes notrack",) if vxlan else (), "type filter hook prerouting priority raw"
@@ -172,6 +173,8 @@ def _add_translation(table: Ruleset, site: Site, resolver: ResolverPorts) -> Non
         "meta l4proto . th dport vmap @ports",
     )
     sources = (
+        # Noted here, since only the first packet of a connection comes this way.
+        f"ip daddr @residents update @{CALLED} {{ ip daddr }}",
         # A task on this node sees the client's own address. Any other must answer by way of this node.
         f"{_PUBLISHED} ip daddr @residents ip saddr != {whole} accept",
         f"{_PUBLISHED} ip daddr {whole} snat ip to {gateway}",

@@ -1,4 +1,4 @@
-"""Running the system's network tools. No shell is involved."""
+"""Running the system's network tools. No text of a user's goes through a shell."""
 
 import asyncio
 import json

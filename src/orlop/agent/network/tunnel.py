@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import os
 import subprocess
+from collections.abc import Collection
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +66,8 @@ class Tunnel:
             await (self._create_vxlan() if self._is_vxlan else _create_wireguard())
         mtu = inner_mtu(settings, self._underlay.mtu)
         await tools.run("ip", "link", "set", TUNNEL, "alias", purpose, "mtu", mtu, "up")
+        if self._is_vxlan:
+            await _share_receiving()
         # The whole range, so that nothing meant for it can leave by the default route.
         await tools.run("ip", "route", "replace", settings.range, "dev", TUNNEL, "src", self._gateway)
 
@@ -140,6 +144,22 @@ async def remove() -> None:
     """wireguard-go ends when its link goes."""
     if await tools.ip_show("link", "show", TUNNEL):
         await tools.run("ip", "link", "delete", TUNNEL)
+
+
+async def _share_receiving() -> None:
+    """Spreads what comes out of the tunnel over the CPUs, flow by flow, with the kernel's packet steering.
+
+    The one that took a packet off the wire would otherwise also filter, translate and deliver it. The setting
+    is only in sysfs, and the agent's own /sys may show another network namespace, as it does under nsenter.
+    """
+    mask = cpu_mask(os.sched_getaffinity(0))
+    script = f"mount -t sysfs sysfs /sys && echo {mask} > /sys/class/net/{TUNNEL}/queues/rx-0/rps_cpus"
+    await tools.attempt("unshare", "--mount", "sh", "-c", script)
+
+
+def cpu_mask(cpus: Collection[int]) -> str:
+    bits = sum(1 << cpu for cpu in cpus)
+    return bits.to_bytes(bits.bit_length() // 8 + 1).hex(",", 4).lstrip("0,")
 
 
 async def _create_wireguard() -> None:
