@@ -16,7 +16,7 @@ from orlop.agent.network.rules import LINKS, MARK
 
 TABLE = "inet orlop-guard"
 
-# It comes after all other rules, and takes the mark off: VXLAN looks up the route anew for each marked packet.
+# It comes after all others, and takes the mark off: VXLAN looks up the route anew for each marked packet.
 _CHAIN = (
     "type filter hook forward priority 1000; "
     f"meta mark & {MARK} != 0 meta mark set meta mark ^ {MARK} accept; "
