@@ -81,6 +81,7 @@ class Local:
             os.chown(self.folder, NOBODY, NOBODY)
         self.environment = {
             "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin",
+            **{key: os.environ[key] for key in ("PYTHONPATH",) if key in os.environ},
             "HOME": str(self.folder),
             "ORLOP_HOME": str(self.home),
             "DOCKER_HOST": f"unix://{self.folder}/no-engine.sock",
