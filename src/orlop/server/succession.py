@@ -100,11 +100,17 @@ class Succession:
 
     async def _lead(self) -> None:
         """It ends only by raising."""
+        won_at = time.monotonic()
         try:
             async with leading(self._site, self._store) as server, asyncio.TaskGroup() as group:
                 self._relay.is_leading = True
                 self._site.peers.announce()
-                self._say(log.info, "leading", epoch=server.writer.control.epoch)
+                self._say(
+                    log.info,
+                    "leading",
+                    epoch=server.writer.control.epoch,
+                    took_s=round(time.monotonic() - won_at, 2),
+                )
                 self._ready()
                 group.create_task(self._keep_looking())
                 try:
