@@ -215,3 +215,20 @@ def test_a_base_image_that_will_not_be_built_is_refused():
         "Activate its profile with --profile."
     ]
     assert translated(text, profiles=["tools"]).builds["web"].bases == {"from": "base"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "files", "place"),
+    [
+        (r'volumes: ["./a\0b:/data"]', {}, "compose.yaml:4"),
+        (r'build: {context: ., args: {A: "\0"}}', {}, "compose.yaml:4"),
+        (r'environment: {"A\0": b}', {}, "compose.yaml:4"),
+        ("working_dir: !!binary YQBi", {}, "compose.yaml:4"),
+        (r'command: [echo, "\0"]', {}, "compose.yaml:4"),
+        ('volumes: ["./$A:/data"]', {".env": 'B=1\nA="a\\0000b"'}, ".env:2"),
+        ("env_file: [{path: e, format: raw}]", {"e": "B=1\nA=a\0b"}, "e:2"),
+    ],
+)
+def test_a_nul_character_is_refused_where_it_was_written(keys, files, place):
+    (problem,) = problems(translated, one_service(keys), files)
+    assert problem.startswith(place) and "holds a NUL character" in problem

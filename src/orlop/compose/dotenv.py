@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orlop.compose import files
 from orlop.compose.interpolation import interpolate_at
-from orlop.compose.problems import Place, Report
+from orlop.compose.problems import Place, Report, holds_nul
 from orlop.model.errors import Invalid
 
 _GAP = re.compile(r"(?:\s|#[^\n]*)*+")
@@ -28,6 +28,15 @@ def read_env_file(
     file = files.shown(path)
     report.grow(Place(file), text.count("\n"), len(text))
     (_parse_raw if raw else parse_env)(text, file, values, outer, report)
+    for name in [name for name, value in values.items() if "\0" in name or "\0" in value]:
+        del values[name]
+        with report.catching(Place(file, _line_of(name, text), name.replace("\0", ""))):
+            raise holds_nul()
+
+
+def _line_of(name: str, text: str) -> int:
+    keys = (_KEY.match(line.lstrip()) for line in text.split("\n"))
+    return max((number for number, key in enumerate(keys, 1) if key and key[1] == name), default=0)
 
 
 def parse_env(text: str, file: str, values: dict[str, str], outer: Mapping[str, str], report: Report) -> None:

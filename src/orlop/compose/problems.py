@@ -117,6 +117,11 @@ def _in_order(problems: Iterable[Problem]) -> tuple[Problem, ...]:
     return tuple(sorted(problems, key=lambda problem: problem.place[:2]))
 
 
+def holds_nul() -> Invalid:
+    """No path, argument or variable can."""
+    return Invalid("holds a NUL character", "Remove it. Binary data can be a config's or a secret's `file`.")
+
+
 def quote(value: object) -> str:
     """Never give it the value of a variable, a secret or a command."""
     text = str(value)

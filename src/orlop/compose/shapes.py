@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from orlop.compose.problems import ComposeError, Place, Report, quote, suggest
+from orlop.compose.problems import ComposeError, Place, Report, holds_nul, quote, suggest
 from orlop.compose.scalars import Timestamp, as_text
 from orlop.compose.syntax import BROKEN, OVERRIDE, RESET, Node
 from orlop.compose.tree import Map, Seq
@@ -36,6 +36,8 @@ class Reader:
         if node.value is None:
             return None
         try:
+            if _has_nul(node.value):
+                raise holds_nul()
             return shape.read(node, at, self)
         except ComposeError:
             raise
@@ -53,6 +55,11 @@ class Reader:
                 parent.damaged = True
             else:
                 parent.put(key, value, at)
+
+
+def _has_nul(value: object) -> bool:
+    """In a text, or in a mapping's own keys."""
+    return "\0" in (value if isinstance(value, str) else "".join(value) if isinstance(value, dict) else "")
 
 
 class Shape:
