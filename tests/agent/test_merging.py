@@ -60,3 +60,13 @@ def test_a_link_that_a_task_put_there_is_not_followed(folder, tmp_path):
     (folder.root / "file").symlink_to(outside / "file")
     folder.ship({"sub/file": "2", "sub/new": "2", "file": "2"})
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"file": "1"}
+
+
+def test_a_file_and_then_its_folder_reach_the_disk_before_the_manifest(folder, monkeypatch):
+    folder.ship({"file": "1"})
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor)))
+    folder.ship({"file": "22"})
+    paths = folder.root / "file", folder.root, folder.root.with_name("manifest.json")
+    assert [status.st_ino for status in synced[:3]] == [path.stat().st_ino for path in paths]
+    assert synced[0].st_size == 2

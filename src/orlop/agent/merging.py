@@ -12,6 +12,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path, PurePath
 
 from orlop.agent.archive import folder_beneath
@@ -29,12 +30,15 @@ def merge(shipment: Path, folder: Path) -> None:
         return
     before: dict[str, str] = manifest.get("files", {})
     shipped = {str(path.relative_to(shipment)): _identify(str(path)) for path in _walk(shipment)}
-    for name in [*sorted(before.keys() - shipped.keys(), reverse=True), *shipped]:
-        if before.get(name) != shipped.get(name):
-            # A task has put a file or a link where a folder was. What is below it is then its affair too.
-            with suppress(NotADirectoryError), folder_beneath(folder, PurePath(name).parts[:-1]) as parent:
+    names = [*sorted(before.keys() - shipped.keys(), reverse=True), *shipped]
+    changed = (name for name in names if before.get(name) != shipped.get(name))
+    for parts, siblings in groupby(changed, lambda name: PurePath(name).parts[:-1]):
+        # A task has put a file or a link where a folder was. What is below it is then its affair too.
+        with suppress(NotADirectoryError), folder_beneath(folder, parts) as parent:
+            for name in siblings:
                 if _identify(PurePath(name).name, parent) == before.get(name):
                     _replace(parent, shipment / name, before.get(name), shipped.get(name))
+            os.fsync(parent)  # Were the manifest ahead after a power cut, old files would pass for a task's.
     write_private(manifest_path, json.dumps({"shipment": shipment.name, "files": shipped}).encode())
 
 
@@ -91,7 +95,9 @@ def _place(parent: int, source: Path) -> None:
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
         with open(descriptor, "wb") as copy, source.open("rb") as original:
             shutil.copyfileobj(original, copy)
+            copy.flush()
             _copy_attributes(source, descriptor)
+            os.fsync(descriptor)
     os.rename(temporary, source.name, src_dir_fd=parent, dst_dir_fd=parent)
 
 
