@@ -94,13 +94,22 @@ async def test_a_failing_post_start_hook_fails_the_start(tmp_path):
         assert "post_start hook exited with 4: no" in (await failure_of(node)).message
 
 
-async def test_a_secret_is_kept_out_of_what_a_failing_hook_said(tmp_path):
+@pytest.mark.parametrize(
+    ("secret", "said"),
+    [
+        (b"s3cret", "[secret]"),
+        (b"x" * 500, "[secret]"),
+        (b"two  spaces", "[secret]"),
+        (b"x" * 100_000 + b"\nlast line", "[secret]"),
+        (b"word\npassword", "[secret] [secret]"),
+    ],
+    ids=["short", "longer than is shown", "spaced", "longer than is kept", "one within another"],
+)
+async def test_a_secret_is_kept_out_of_what_a_failing_hook_said(tmp_path, secret, said):
     async with node_in(tmp_path) as node:
         files, hooks = (File("key", "/key", "id", secret=True),), (Hook(("sh", "-c", "cat key; exit 4")),)
-        assign(
-            node, "exec sleep 600", files=files, contents={"id": b"s3cret"}, post_start=hooks, restart=ONCE
-        )
-        assert (await failure_of(node)).message.endswith("exited with 4: [secret]")
+        assign(node, "exec sleep 600", files=files, contents={"id": secret}, post_start=hooks, restart=ONCE)
+        assert (await failure_of(node)).message.endswith(f"exited with 4: {said}")
 
 
 @pytest.mark.parametrize(("cap", "most"), [(2, 2), (0, 6)])

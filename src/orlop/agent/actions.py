@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -101,7 +102,7 @@ class Actions:
         await self._network.started(launch)
         try:
             for hook in bundle.spec.task.post_start:
-                await _run_hook(driver, task.id, "post_start", hook)
+                await self._run_hook(task, "post_start", hook)
         except Exception:
             await driver.stop(task.id, "SIGKILL", 0)
             raise
@@ -125,16 +126,16 @@ class Actions:
 
     async def _probe(self, task: LocalTask, check: HealthCheck) -> None:
         tracker = Tracker(check, task.status.health, task.started_at)
+        redact = partial(self._redact, task)
         while tracker.health != "unhealthy":
             await asyncio.sleep(tracker.delay_s(time.monotonic()))
             fault = None
             # After an OrlopError the engine is away, or the task has just ended.
             with surviving("a task could not be probed"), suppress(OrlopError):
-                fault = await probe(self._drivers[task.driver], task, check, tracker.timeout_s, self._address)
+                driver = self._drivers[task.driver]
+                fault = await probe(driver, task, check, tracker.timeout_s, self._address, redact)
             if fault is not None and tracker.observe(not fault, time.monotonic()):
-                self._supervisor.health_changed(
-                    task.id, tracker.health, self._redact(task, fault), time.monotonic()
-                )
+                self._supervisor.health_changed(task.id, tracker.health, redact(fault), time.monotonic())
                 self._changed()
 
     async def _freeze(self, task: LocalTask) -> None:
@@ -172,7 +173,7 @@ class Actions:
         for hook in spec.task.pre_stop if spec and task.run_id and task.driver in self._drivers else ():
             try:
                 async with asyncio.timeout(grace_s):
-                    await _run_hook(self._drivers[task.driver], task.id, "pre_stop", hook)
+                    await self._run_hook(task, "pre_stop", hook)
             except Exception as error:
                 log.warning("a pre_stop hook failed", task=task.id, cause=self._redact(task, cause_of(error)))
 
@@ -224,22 +225,24 @@ class Actions:
     def _redact(self, task: LocalTask, text: str) -> str:
         """A status is stored in the clear, and a failing program may well print what it was given."""
         bundle = self._supervisor.bundles.get(self._supervisor.tasks.get(task.id, task).revision)
-        for file in bundle.spec.task.files if bundle and text else ():
-            if bundle and file.secret:
-                for line in bundle.contents.get(file.content, b"").decode(errors="replace").splitlines():
-                    if len(line.strip()) >= 4:
-                        text = text.replace(line.strip(), "[secret]")
+        if not (bundle and text):
+            return text
+        secrets = (bundle.contents.get(file.content, b"") for file in bundle.spec.task.files if file.secret)
+        lines = [line.strip() for secret in secrets for line in secret.decode(errors="replace").splitlines()]
+        for line in sorted(lines, key=len, reverse=True):  # One may be a part of another.
+            if len(line) >= 4:
+                text = text.replace(line, "[secret]")
         return text
 
-
-async def _run_hook(driver: Driver, task_id: str, name: str, hook: Hook) -> None:
-    command = Command(
-        hook.command,
-        user=hook.user,
-        working_dir=hook.working_dir,
-        environment=hook.environment,
-        privileged=hook.privileged,
-    )
-    code, output = await run_inside(driver, task_id, command)
-    if code:
-        raise CouldNotStart(f"its {name} hook exited with {code}{f': {output}' if output else ''}")
+    async def _run_hook(self, task: LocalTask, name: str, hook: Hook) -> None:
+        command = Command(
+            hook.command,
+            user=hook.user,
+            working_dir=hook.working_dir,
+            environment=hook.environment,
+            privileged=hook.privileged,
+        )
+        driver = self._drivers[task.driver]
+        code, output = await run_inside(driver, task.id, command, partial(self._redact, task))
+        if code:
+            raise CouldNotStart(f"its {name} hook exited with {code}{f': {output}' if output else ''}")

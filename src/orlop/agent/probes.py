@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from urllib.parse import quote
 
 from orlop.agent.drivers.base import Command, Driver
@@ -10,16 +11,21 @@ from orlop.model.errors import CouldNotStart
 from orlop.model.spec import HealthCheck
 from orlop.model.units import format_duration
 
-_KEPT_OUTPUT_BYTES = 400
+Redact = Callable[[str], str]
+
+_KEPT_OUTPUT_BYTES = 2**16
+_SHOWN_CHARACTERS = 400
 
 
-async def probe(driver: Driver, task: LocalTask, check: HealthCheck, timeout_s: float, address: str) -> str:
+async def probe(
+    driver: Driver, task: LocalTask, check: HealthCheck, timeout_s: float, address: str, redact: Redact
+) -> str:
     """What is wrong, or nothing. An error of the driver's own is no verdict on the task, and is raised."""
     what = f"`{check.command[-1] if check.command[:2] == ('/bin/sh', '-c') else ' '.join(check.command)}`"
     try:
         async with asyncio.timeout(timeout_s):
             if check.kind == "command":
-                code, output = await run_inside(driver, task.id, Command(check.command))
+                code, output = await run_inside(driver, task.id, Command(check.command), redact)
                 return f"{what} exited with {code}{f': {output}' if output else ''}" if code else ""
             what = f"GET {check.path}" if check.kind == "http" else "connecting"
             return await _dial(_find_port(task, check, address), check)
@@ -31,16 +37,24 @@ async def probe(driver: Driver, task: LocalTask, check: HealthCheck, timeout_s: 
         return f"{what} failed: {os.strerror(error.errno) if error.errno and error.errno > 0 else error}"
 
 
-async def run_inside(driver: Driver, task_id: str, command: Command) -> tuple[int, str]:
-    """The exit code, and the end of the output."""
+async def run_inside(driver: Driver, task_id: str, command: Command, redact: Redact) -> tuple[int, str]:
+    """The exit code and, after a failure, the end of the output."""
     session = await driver.execute(task_id, command)
     try:
         output = b""
         while piece := await session.read():
             output = (output + piece[1])[-_KEPT_OUTPUT_BYTES:]
-        return await session.wait(), " ".join(output.decode(errors="replace").split())
+        code = await session.wait()
+        return code, _ending(output, redact) if code else ""
     finally:
         await session.close()
+
+
+def _ending(output: bytes, redact: Redact) -> str:
+    """Secrets are found by their whole lines, so none may be cut or respaced before that."""
+    if len(output) == _KEPT_OUTPUT_BYTES:
+        output = output.partition(b"\n")[2]
+    return " ".join(redact(output.decode(errors="replace")).split())[-_SHOWN_CHARACTERS:]
 
 
 def _find_port(task: LocalTask, check: HealthCheck, address: str) -> list[tuple[str, int]]:
