@@ -98,6 +98,12 @@ class TestVolumes(OnBothEngines):
         assert name not in await names(driver)
         assert leftovers(host, site) == []
 
+    async def test_a_broken_import_into_an_empty_volume_says_what_it_left(self, driver, new_volume, host):
+        host.docker("volume", "create", name := new_volume())
+        with pytest.raises(Invalid, match=f"cut short.*{name} may now hold a part of the data"):
+            await driver.import_volume(name, chunks(tar_of({"big": b"x" * 300_000})[:200_000]))
+        assert name in await names(driver)
+
     async def test_a_name_means_that_volume_only(self, driver, new_volume):
         await driver.import_volume(name := new_volume(), chunks(tar_of({"note": b"x"})))
         for other in (name[:-1], f"x/../{name}", f"{name}?force=1", f"{name}#"):

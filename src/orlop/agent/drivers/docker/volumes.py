@@ -16,7 +16,7 @@ from orlop.agent.drivers.concurrency import InTurn, Shared
 from orlop.agent.drivers.docker import marks, tars
 from orlop.agent.drivers.docker.api import Api, Json, Refused, route
 from orlop.agent.drivers.docker.failures import could_not
-from orlop.model.errors import Conflict, CouldNotStart, Invalid, NotFound, Unavailable
+from orlop.model.errors import Conflict, CouldNotStart, Invalid, NotFound, OrlopError, Unavailable
 from orlop.model.node import VolumeReport
 from orlop.model.spec import Mount
 
@@ -133,8 +133,13 @@ class Volumes:
                 if entries and tars.is_top(entries[0]):
                     entries[0].name, entries[0].pax_headers = _MOUNTED_AT.lstrip("/"), {}
                     await self._unpack(archive, "/", tars.pack([(entries[0], b"")]))
-        except BaseException:
-            if not existed:
+        except BaseException as error:
+            if existed:  # Made again, it could lose its options, and containers may have it mounted.
+                remains = f"The volume {name} may now hold a part of the data: remove it before trying again"
+                if isinstance(error, OrlopError):
+                    error.hint = ". ".join(filter(None, (error.hint.rstrip("."), remains)))
+                self._site.warn(f"an import failed. {remains}")  # Its caller may have gone.
+            else:
                 with suppress(Unavailable):  # Half of the data must not pass for all of it.
                     await self._api.delete(route("volumes", name))
             raise
