@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from orlop.agent.drivers.base import Exit
-from orlop.agent.drivers.process import ProcessDriver
+from orlop.agent.drivers.process import ProcessDriver, link
 from orlop.agent.drivers.process.keeper import processes, record
 from orlop.model.errors import Unavailable
 from tests.drivers.contract import IDLE, POLITE, execute, exit_of, finish, printed, run, surveyed, text_of
@@ -38,6 +38,20 @@ class TestKeeper(ProcessFixtures):
         assert len(keepers) == 1
         assert os.getsid(*keepers) != os.getsid(0)
         assert (site.directory / "keeper.sock").stat().st_mode & 0o077 == 0
+
+    async def test_a_frozen_one_is_not_waited_for_without_end(self, open_driver, site, task, monkeypatch):
+        driver, launch = await open_driver(site), task(POLITE)
+        started = await run(driver, launch)
+        (keeper := keeper_of(started)).suspend()
+        try:
+            with monkeypatch.context() as patch, pytest.raises(Unavailable, match="does not answer"):
+                patch.setattr(link, "_PATIENCE_S", 0.2)
+                await driver.pause(launch.task_id)
+        finally:
+            keeper.resume()
+        await driver.unpause(launch.task_id)
+        assert await execute(driver, launch, "echo here") == (0, "here\n", "")
+        assert keeper_of(started) == keeper
 
     async def test_it_works_in_a_folder_too_deep_for_a_socket_s_path(self, open_driver, site, task):
         deep = replace(site, directory=site.directory / ("deep ü" * 30))

@@ -92,14 +92,21 @@ class Link:
         """Returns the reply, which may hold an error. A keeper's successor is asked again, which is safe."""
         for _ in range(3):
             await self.connect()
-            assert self._writer
+            writer = self._writer
+            assert writer
             number = next(self._ids)
             answered: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
             self._replies[number] = answered
-            self._writer.write(encode({"op": op, "id": number, **arguments}))
+            writer.write(encode({"op": op, "id": number, **arguments}))
             try:
-                if (reply := await answered) is not None:
-                    return reply
+                async with asyncio.timeout(_PATIENCE_S):
+                    if (reply := await answered) is not None:
+                        return reply
+            except TimeoutError:
+                # It may yet do as asked, so the views cannot be trusted until it has said hello again.
+                if self._listener and self._writer is writer:
+                    self._listener.cancel()
+                    self._hang_up()
             finally:
                 del self._replies[number]
         raise Unavailable("the keeper ends again and again", f"See {self._directory / _KEEPER_LOG}.")
