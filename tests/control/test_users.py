@@ -9,7 +9,7 @@ from orlop.model.container import ContainerOptions, Device
 from orlop.model.errors import Conflict, Forbidden, Invalid, NotFound
 from orlop.model.guest import Asset, Guest
 from orlop.model.node import VolumeReport
-from orlop.model.spec import AppSpec, Hook, Mode, Mount, Network, Schedule
+from orlop.model.spec import AppSpec, Autoscale, Hook, Mode, Mount, Network, Schedule
 from orlop.model.users import UserChange
 from orlop.model.views import PoolChange
 from tests.control.harness import Cluster, service
@@ -212,6 +212,7 @@ class TestNames:
         [
             ("app", {"mounts": volume("my_shop_data", external=True)}),
             ("app", {"mounts": volume('{{index .Service.Labels "x"}}')}),
+            ("app", {"mounts": volume('{{index .Service.Labels "x"}}'), "mode": Mode.GLOBAL, "replicas": 0}),
             ("app", {"networks": (Network("my_shop_default", external=True),)}),
             ("my", {"mounts": volume("my_shop_data")}),
             ("my", {"mounts": volume("my_shop_later")}),
@@ -225,6 +226,13 @@ class TestNames:
         spec = replace(service("web", **fields), labels={"x": "my_shop_data", "y": "shop_data"})
         with pytest.raises(Forbidden):
             cluster.deploy_as("bob", spec, app=app)
+
+    def test_nor_can_a_service_grow_into_them(self, cluster):
+        cluster.deploy_as("ann", service("db"), app="app2")
+        rule = Autoscale(2, targets={"cpu": 0.5})
+        spec = service("web", cpu=1, mounts=volume("app{{.Task.Slot}}_data"), autoscale=rule)
+        with pytest.raises(Forbidden, match="the volume app2_data"):
+            cluster.deploy_as("bob", spec, app="app1")
 
     def test_nor_can_they_be_claimed_ahead(self, cluster):
         cluster.deploy_as("bob", service("web", networks=(Network("new_blog_default"),)), app="new")
@@ -281,6 +289,10 @@ class TestQuota:
         with pytest.raises(Forbidden, match="overlap"):
             cluster.deploy_as("ann", service("job", cpu=1, mode=Mode.REPLICATED_JOB, schedule=schedule))
 
+    def test_nor_is_max_concurrent_on_what_is_not_a_job(self, cluster):
+        with pytest.raises(Forbidden, match="cpu to 4"):
+            cluster.deploy_as("ann", service("web", 4, cpu=1, max_concurrent=1))
+
     def test_a_job_counts_for_what_can_run_at_once_and_until_it_has_finished(self, cluster):
         job = service("job", 6, image="brief", cpu=1, mode=Mode.REPLICATED_JOB, max_concurrent=3)
         cluster.deploy_as("ann", job)
@@ -302,6 +314,7 @@ class TestQuota:
         ("admin", {"role": "viewer"}, Conflict),
         ("admin", {"quota": {"cpu": 1}}, Invalid),
         ("ann", {"quota": {"cpu": float("nan")}}, Invalid),
+        ("ann", {"quota": {"": 1}}, Invalid),
         ("ann", {"pools": ("nowhere",)}, NotFound),
         ("anne", {"role": "admin"}, NotFound),
     ],

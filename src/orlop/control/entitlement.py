@@ -114,8 +114,10 @@ def _check_networks(state: State, user: User, spec: ServiceSpec) -> None:
 
 
 def _check_volumes(state: State, user: User, service: Service, spec: ServiceSpec) -> None:
+    # A global service has tasks whatever its replicas, and one that autoscales grows without asking.
+    most = max(1, service.replicas, spec.autoscale.max_replicas if spec.autoscale else 0)
     for source in [mount.source for mount in spec.task.mounts if mount.kind == "volume" and mount.source]:
-        for slot in range(1, service.replicas + 1) if "{{" in source else (1,):
+        for slot in range(1, most + 1) if "{{" in source else (1,):
             _check_volume(state, user, expand(source, slot_values(service.app, spec.name, slot), spec.labels))
 
 

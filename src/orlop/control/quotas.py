@@ -63,7 +63,9 @@ def _task_count(state: State, service: Service, spec: ServiceSpec) -> int:
         count = sum(node.pool in pools for node in state.nodes.values())
     else:
         count = spec.autoscale.max_replicas if spec.autoscale else service.replicas
-    if spec.mode.is_job and not spec.schedule:
+    if not spec.mode.is_job:
+        return count  # Whatever its max_concurrent, which holds back only a job's tasks.
+    if not spec.schedule:
         count -= sum(task.finished and task.run == service.run for task in state.tasks_of[service.id])
     return max(0, min(count, spec.max_concurrent or count))
 
