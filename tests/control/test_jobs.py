@@ -142,3 +142,8 @@ def test_queued_runs_take_their_turns_in_order_and_are_forgotten_after_a_day():
     cluster.now += 86_400
     cluster.advance(5)
     assert not cluster.state.services and not cluster.agents["a"].runs
+
+
+def test_a_schedule_with_an_endless_number_is_refused():
+    with pytest.raises(Invalid, match="is not a schedule"):
+        next_time(Schedule("1" * 5000 + " * * * *"), 0)

@@ -66,6 +66,10 @@ def test_units_and_text_are_read_by_their_field_and_written_back(tmp_path):
         ("slot: {cpu: 1e-300}", "Give at least 0.001"),
         ("slot: {gpu: 1.5}", "neither a share of one nor whole ones"),
         ("slot: {'': 1}", "a resource with no name"),
+        ("by_count: {max_tasks: 1e30}", "max_tasks of by_count"),
+        (r'zones: ["\UFFFFFFFF"]', "is not a character"),
+        (r'zones: ["\ud800"]', "pool.yaml:3: zones[0]: an escape"),
+        (r'settings: {"a\0": b}', "pool.yaml:3: settings: an escape"),
     ],
 )
 def test_a_bad_setting_is_refused_with_its_cause(tmp_path, text, cause):

@@ -22,8 +22,8 @@ def next_time(schedule: Schedule, after: float) -> float:
         times = CronSim(schedule.cron, datetime.fromtimestamp(after, zone))
         # In the hour that the end of daylight saving repeats, the next wall-clock time can lie in the past.
         return next(time.timestamp() for time in times if time.timestamp() > after)
-    except CronSimError as error:
-        raise Invalid(f"{schedule.cron!r} is not a schedule: {error}") from None
+    except (CronSimError, ValueError) as error:  # The second is for a number of thousands of digits.
+        raise Invalid(f"{schedule.cron[:200]!r} is not a schedule: {error}") from None
     except StopIteration:
         raise Invalid(f"the schedule {schedule.cron!r} never comes round") from None
 

@@ -17,7 +17,7 @@ from orlop.model.units import plural
 from orlop.model.validation import check_amounts, check_digest, check_name, check_strategy, suggestion
 from orlop.model.views import JoinRequest, NodeChange, PoolChange
 
-_NEWS = {"active": "uncordoned", "cordoned": "cordoned", "draining": "is being drained"}
+_NEWS = {"active": "was uncordoned", "cordoned": "was cordoned", "draining": "is being drained"}
 
 
 def find_node(state: State, name: str) -> Node:
@@ -145,6 +145,7 @@ def set_pool(state: State, name: str, change: PoolChange, *, create: bool) -> No
                 f"the overcommit ratio of {resource} is {ratio}",
                 "A ratio is above 0 and at most 1000. GPUs are devices, and take none.",
             )
+    check_amounts("the overcommit ratio", pool.overcommit)
     if pool.default_reservation.get("gpu"):
         raise Invalid("a default reservation cannot include GPUs", "A service must ask for those itself.")
     check_ceiling(pool)

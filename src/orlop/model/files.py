@@ -1,6 +1,7 @@
 """Small files that must never be seen half written."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +19,7 @@ def write_private(path: Path, data: bytes) -> None:
         temporary.replace(path)
         sync_folder(path.parent)
     except OSError as error:
-        if temporary.exists():
+        with suppress(OSError):
             temporary.unlink()
         raise disk_error(path, error) from error
 

@@ -154,8 +154,8 @@ def check_types(types: tuple[MachineSpec, ...]) -> None:
         check_name("a machine type", kind.name)
         _check_numbers(kind, f" of the type {kind.name}")
         check_amounts(f"the type {kind.name}'s amount", kind.resources)
-        if "" in kind.resources or "" in kind.labels:
-            raise Invalid(f"the type {kind.name} has a resource or a label with no name")
+        if "" in kind.labels:
+            raise Invalid(f"the type {kind.name} has a label with no name")
         if unknown := set(kind.drivers or ()) - set(DRIVERS):
             hint = f"Choose from {', '.join(DRIVERS)}."
             raise Invalid(f"the type {kind.name} has the unknown driver {min(unknown)[:80]!r}", hint)
@@ -168,8 +168,6 @@ def check_types(types: tuple[MachineSpec, ...]) -> None:
 def _check_slot(slot: Mapping[str, float]) -> None:
     """The planner buys spare slots as requests of this size, and one that it cannot make stops every pool."""
     check_amounts("the slot's amount", slot)
-    if "" in slot:
-        raise Invalid("slot has a resource with no name")
     if (least := min(slot.values(), default=1)) < 0.001:
         raise Invalid(f"slot has an amount of {least:g}", "Give at least 0.001, or leave that resource out.")
     if (gpu := slot.get("gpu", 0)) > 1 and gpu % 1:
@@ -200,8 +198,10 @@ def _check_node_rules(scaling: Scaling) -> None:
             f"scale_down_ratio is {scaling.scale_down_ratio:g}",
             "It must be above 1, or a node would be released as soon as it was bought.",
         )
-    if scaling.by_count and scaling.by_count.max_tasks < 1:
-        raise Invalid("by_count.max_tasks must be at least 1")
+    if scaling.by_count:
+        if scaling.by_count.max_tasks < 1:
+            raise Invalid("by_count.max_tasks must be at least 1")
+        _check_numbers(scaling.by_count, " of by_count")
     if rule := scaling.by_memory:
         _check_numbers(rule, " of by_memory")
         usable = max((kind.resources.get("memory", 0) for kind in scaling.types), default=0)

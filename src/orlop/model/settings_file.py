@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
+_UNUSABLE = re.compile(r"[\0\ud800-\udfff]")  # No command, path or message could hold these.
 _RESOURCE_NAMES = {"cpus": "cpu", "gpus": "gpu"}  # Compose's spellings.
 _USUAL_RESOURCES = {"cpu": "cpu", "cores": "cpu", "vcpu": "cpu", "vcpus": "cpu", "gpu": "gpu"}
 _USUAL_RESOURCES |= dict.fromkeys(("memory", "mem", "ram"), "memory")
@@ -114,6 +115,8 @@ class Document:
             raise Invalid(f"{path}:{line}: not valid YAML: {error.problem}", hint) from None
         except yaml.YAMLError:
             raise Invalid(f"{path} is not text", "Save it as UTF-8, without control characters.") from None
+        except (ValueError, OverflowError):
+            raise Invalid(f"{path}: an escape in a tag or in quotes is not a character") from None
         except RecursionError:
             raise Invalid(f"{path} is nested deeper than the limit of {MAX_NESTING} levels") from None
         if len(roots) != 1:
@@ -136,14 +139,14 @@ class Document:
         if not node.tag.startswith("tag:yaml.org,2002:"):
             raise self.error(key, f"{node.tag} is read as a YAML tag", "Quote a value that starts with '!'.")
         if isinstance(node, yaml.ScalarNode):
-            return None if _is_null(node) else node.value
+            return None if _is_null(node) else self._text(node, key)
         if isinstance(node, yaml.SequenceNode):
             return [self._plain(item, f"{key}[{index}]", depth + 1) for index, item in enumerate(node.value)]
         entries: dict[str, Any] = {}
         for name, value in node.value:
             if not isinstance(name, yaml.ScalarNode):
                 raise self.error(key, "a key must be text", "Quote a value that starts with '{'.")
-            inner = _join(key, name.value)
+            inner = _join(key, self._text(name, key))
             self._lines[inner] = name.start_mark.line + 1
             if name.value in entries:
                 raise self.error(inner, "this key is repeated")
@@ -152,6 +155,11 @@ class Document:
         for source in merged if isinstance(merged, list) else [merged]:
             entries = self._expect(source, dict, _join(key, "<<")) | entries
         return entries
+
+    def _text(self, node: yaml.ScalarNode, key: str) -> str:
+        if _UNUSABLE.search(node.value):
+            raise self.error(key, "an escape in quotes stands for NUL, or for no character")
+        return str(node.value)
 
     def _convert(self, value: Any, kind: Any, key: str, unit: str) -> Any:
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)

@@ -1,6 +1,5 @@
 """Checks on what is submitted. The API is open to more than our own loader, so none is left to it."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -39,7 +38,9 @@ def check_digest(digest: str) -> None:
 
 def check_amounts(what: str, amounts: Mapping[str, float]) -> None:
     for name, amount in amounts.items():
-        if not math.isfinite(amount) or not 0 <= amount <= _MAX_AMOUNT:
+        if not name:
+            raise Invalid(f"{what} is for a resource with no name")
+        if not 0 <= amount <= _MAX_AMOUNT:  # Also catches NaN.
             raise Invalid(f"{what} of {name} is {amount}", "An amount must be finite and not negative.")
 
 
