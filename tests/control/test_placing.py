@@ -280,3 +280,17 @@ def test_a_plan_of_a_long_rollout_lists_every_slot():
     cluster.up(service("web", 300))
     steps = planned(cluster, replace(service("web", 300, image="v2")))
     assert [step[0] for step in steps] == ["replace"] * 300
+
+
+@pytest.mark.parametrize("setting", ["default_reservation", "overcommit"])
+def test_a_pool_takes_no_resource_without_a_name(setting):
+    with pytest.raises(Invalid, match="a resource with no name"):
+        set_pool(Cluster(), "empty", **{setting: {"": 2}})
+
+
+def test_a_service_to_which_no_pool_is_open_can_still_be_scaled_down():
+    cluster = Cluster(2)
+    cluster.up(service("web", 4))
+    set_pool(cluster, "default", exclusive=True)
+    cluster.do(apps.scale, "app", {"web": 2})
+    cluster.until(lambda: cluster.spread("web") == {"a": 1, "b": 1}, 30)

@@ -113,7 +113,8 @@ def _lowest_ranked(
     on_node: dict[str, list[Task]] = {}
     for task in sorted(candidates, key=lambda task: (not roster.is_outdated(task), -task.slot)):
         on_node.setdefault(task.node, []).append(task)
-    request = by_pool(state.occupancy.request(roster.service.revision), state.pools, roster.spec)[0]
+    plain = state.occupancy.request(roster.service.revision)
+    request = next(iter(by_pool(plain, state.pools, roster.spec)), plain)  # No pool may be open to it now.
     with state.occupancy.without(task.id for task in gone):
         among = {node: len(tasks) for node, tasks in on_node.items()}
         nodes = state.occupancy.engine.victims(request, wanted - len(chosen), among) if among else []
