@@ -13,9 +13,7 @@ class Agenda:
         self.queue: dict[str, list[Task]] = {}  # By service, the tasks that lack only a node.
         self.untried: dict[str, None] = {}  # Queued services that have changed since they were last tried.
         self.room_changed = False
-        self.newcomers: list[
-            str
-        ] = []  # Bought nodes that have yet to be given the work they were bought for.
+        self.newcomers: list[str] = []  # Bought nodes that have yet to get the work they were bought for.
         # A search of the whole cluster is too dear to repeat at each change, so these wait for a review.
         self.no_victims: dict[str, str] = {}  # By service, the task for which preemption found nothing.
         self.passed_over: set[str] = set()  # Starving services for which no room could be held.

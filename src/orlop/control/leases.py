@@ -15,9 +15,7 @@ class Leases:
         self._leases = leases
         self.taken: set[str] = set()
         self.subnets = 0
-        self.unsettled: dict[
-            str, None
-        ] = {}  # Nodes, services and guests' slots whose leases must be looked at.
+        self.unsettled: dict[str, None] = {}  # Nodes, services and guests' slots whose leases need a look.
         self.wanting: dict[str, None] = {}  # Those for which nothing was left.
         self.guests: dict[str, str] = {}  # By task, the holder of its address.
         self.slots = Counter[str]()  # By such a holder, how many tasks it has.

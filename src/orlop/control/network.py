@@ -109,15 +109,11 @@ def _deserves_lease(state: State, holder: str) -> bool:
         # One that cannot join just now keeps its subnet, since its containers may be running on.
         return bool(node and (holder in state.leases or (node.facts.network and node.facts.network.able)))
     if is_guest(holder):
-        return bool(state.networks) and _slot_is_kept(state, holder)
+        return bool(state.networks) and holder in state.addresses.slots
     if holder not in state.services or not state.networks:
         return False
     spec = state.spec(state.services[holder])
     return spec.endpoint_mode == "vip" and not spec.mode.is_job and bool(cluster_networks(spec.task))
-
-
-def _slot_is_kept(state: State, holder: str) -> bool:
-    return holder in state.addresses.slots
 
 
 def _grant(state: State, holder: str) -> None:

@@ -10,6 +10,7 @@ from orlop.control.tasks import is_lost, is_never_twice
 from orlop.model.records import Intent, Service
 
 _RECEIPT_LIFE_S = 900
+_EXPIRED_TOKEN_LIFE_S = 30 * 86400  # Its holder is told that it has expired, not that it is unknown.
 # Taking from the front of a dict one by one is quadratic, so events go in batches.
 _EVENT_BATCHES = 50
 
@@ -89,10 +90,8 @@ def prune_expired(state: State) -> None:
     """For what no service's reconcile comes across. It runs once in a while."""
     for receipt in [r for r in state.receipts.values() if r.time + _RECEIPT_LIFE_S < state.now]:
         state.delete(receipt)
-    for token in [token for token in state.tokens.values() if 0 < token.expires_at < state.now - 30 * 86400]:
-        state.delete(
-            token
-        )  # Kept so long in order to say that it has expired, rather than that it is unknown.
+    for token in [t for t in state.tokens.values() if 0 < t.expires_at < state.now - _EXPIRED_TOKEN_LIFE_S]:
+        state.delete(token)
     finished = [
         service
         for service in state.services.values()

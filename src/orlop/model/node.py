@@ -29,9 +29,7 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
     missing_drivers: dict[str, str] = {}  # Why each is missing.
     engine_id: str = ""  # Equal for agents that share an engine, and so its volumes.
     engine_labels: dict[str, str] = {}
-    guest_store: str = (
-        ""  # Equal for nodes that can resume each other's guests, from a folder that they share.
-    )
+    guest_store: str = ""  # Equal for nodes that share a folder, and so can resume each other's guests.
     problem: str = ""  # Why it can take no new work, such as a nearly full disk.
     warnings: tuple[str, ...] = ()
     version: str = ""

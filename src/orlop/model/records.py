@@ -279,7 +279,7 @@ class ClusterNetwork(Record, frozen=True):
 
 
 class Lease(Record, frozen=True):
-    """A node's subnet, or a service's virtual address. Its id is theirs."""
+    """A node's subnet, a service's virtual address, or the address of a guest's slot. Its id is theirs."""
 
     addresses: str
 
