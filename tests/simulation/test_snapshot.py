@@ -14,8 +14,12 @@ from tests.simulation.support import simulate
 WEB = service("web", 4, cpu=1, environment={"MODE": "live"})
 
 
+def encoded_snapshot(cluster):
+    return msgspec.json.encode(take_snapshot(cluster.state), enc_hook=list)
+
+
 def simulate_copy(cluster, *work, strategy="current", **options):
-    snapshot = msgspec.json.decode(msgspec.json.encode(take_snapshot(cluster.state)), type=Snapshot)
+    snapshot = msgspec.json.decode(encoded_snapshot(cluster), type=Snapshot)
     fleet = Fleet()
     fleet.add_snapshot(snapshot)
     return simulate(fleet, *work, snapshot=snapshot, strategy=strategy, **options)
@@ -44,7 +48,7 @@ def test_a_snapshot_holds_no_secret():
         container=ContainerOptions(sysctls={"key": word}),
     )
     cluster.up(msgspec.structs.replace(spec, labels={"auth": word}))
-    text = msgspec.json.encode(take_snapshot(cluster.state)).decode()
+    text = encoded_snapshot(cluster).decode()
     assert '"web"' in text and word not in text and cluster.state.nodes["a"].token not in text
 
 

@@ -1,6 +1,11 @@
-"""The state as users see it."""
+"""The state as users see it.
 
-from collections.abc import Iterable
+A long listing is an iterator that works on copies. It may be gone through after later commits, and still
+shows the state as it was when it was asked for.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from operator import attrgetter
 
 import msgspec
@@ -9,6 +14,7 @@ from msgspec import UNSET
 from orlop.control import hook_runs, volumes
 from orlop.control.apps import find_services, is_visible
 from orlop.control.network import address_of, node_network
+from orlop.control.occupancy import Claim
 from orlop.control.state import State
 from orlop.control.tasks import is_lost, may_be_running, port_addresses, shown_state
 from orlop.model import views
@@ -17,6 +23,21 @@ from orlop.model.records import Event, Intent, Node, Pool, Service, Task, Volume
 from orlop.model.snapshot import outline
 from orlop.model.spec import Port, ServiceSpec
 from orlop.model.status import Desired, TaskState
+
+_FEW = 500  # So many views take a few milliseconds.
+
+
+def _copy(state: State) -> State:
+    """All that the view of a task or a service reads. Records are frozen, so they are shared."""
+    copy = State(state.settings, state.random, state.now)
+    copy.nodes.update(state.nodes)
+    copy.services.update(state.services)
+    copy.revisions.update(state.revisions)
+    copy.leases.update(state.leases)
+    copy.addresses.guests.update(state.addresses.guests)
+    for run in state.hook_run_of.all():
+        copy.hook_run_of.update(run.id, None, run.task.id, run)
+    return copy
 
 
 def task_view(state: State, task: Task) -> views.TaskView:
@@ -57,24 +78,30 @@ def _wait(service: Service) -> str:
 
 def task_views(
     state: State, services: Iterable[Service], *, past: bool = False, node: str = "", limit: int | None = None
-) -> list[views.TaskView]:
+) -> Iterable[views.TaskView]:
     """Those that are past are the tasks of earlier runs, those replaced when their node was lost, and those
     whose guest another task is resuming."""
-    runs = {service.id: service.run for service in services}
-    tasks = [
-        task
-        for group in ([state.tasks_on[node]] if node else (state.tasks_of[key] for key in runs))
-        for task in group
-        if task.service in runs and (past or not _is_past(state, task, runs[task.service]))
-    ]
-    tasks.sort(key=attrgetter("service", "slot", "bound_to", "id"))
-    return [task_view(state, task) for task in tasks[:limit]]
+    keys = {service.id: None for service in services}
+    if node:
+        groups = [[task for task in state.tasks_on[node] if task.service in keys]]
+    else:
+        groups = [list(state.tasks_of[key]) for key in sorted(keys)]
+    if sum(map(len, groups)) <= _FEW:
+        return list(islice(_task_views(state, groups, past), limit))
+    return islice(_task_views(_copy(state), groups, past), limit)
 
 
-def _is_past(state: State, task: Task, run: int) -> bool:
+def _task_views(state: State, groups: list[list[Task]], past: bool) -> Iterator[views.TaskView]:
+    for group in groups:
+        group.sort(key=attrgetter("service", "slot", "bound_to", "id"))
+        yield from (task_view(state, task) for task in group if past or not _is_past(state, task))
+
+
+def _is_past(state: State, task: Task) -> bool:
     if task.status.state is TaskState.SUSPENDED and task.desired is not Desired.RUN:
         return True
-    return (task.leaving and is_lost(state, task)) or (task.finished and task.run != run)
+    is_of_earlier_run = task.finished and task.run != state.services[task.service].run
+    return is_of_earlier_run or (task.leaving and is_lost(state, task))
 
 
 def find_task(state: State, task_id: str) -> Task:
@@ -146,11 +173,16 @@ def _port_text(port: Port) -> str:
     return f"{host}{':' if host else ''}{published}:{port.target}/{port.protocol}"
 
 
-def service_views(state: State, services: Iterable[Service]) -> list[views.ServiceView]:
-    return [service_view(state, s) for s in sorted(services, key=lambda s: s.id) if is_visible(s)]
+def service_views(state: State, services: Iterable[Service]) -> Iterable[views.ServiceView]:
+    shown = sorted(filter(is_visible, services), key=attrgetter("id"))
+    if len(shown) <= _FEW:
+        return [service_view(state, service) for service in shown]
+    copy = _copy(state)
+    return (service_view(copy, service) for service in shown)
 
 
-def service_detail(state: State, app: str, name: str, limit: int | None = None) -> views.ServiceDetail:
+def service_detail(state: State, app: str, name: str) -> views.ServiceDetail:
+    """Without its tasks, which may be many."""
     (service,) = find_services(state, app, [name])
     revisions = [
         views.RevisionView(
@@ -161,13 +193,26 @@ def service_detail(state: State, app: str, name: str, limit: int | None = None) 
     user = state.users.get(state.author)
     is_stranger = user and user.role != "admin" and user.id != service.owner
     spec = msgspec.to_builtins(outline(state.spec(service)) if is_stranger else state.spec(service))
-    return views.ServiceDetail(
-        service_view(state, service), spec, revisions, task_views(state, [service], past=True, limit=limit)
-    )
+    return views.ServiceDetail(service_view(state, service), spec, revisions, [])
 
 
 def node_view(state: State, node: Node) -> views.NodeView:
-    claims = [claim for task in state.tasks_on[node.id] if (claim := state.occupancy.claims.get(task.id))]
+    return _node_view(node, state.tasks_on[node.id], state.occupancy.claims, node_network(state, node))
+
+
+def node_views(state: State) -> Iterator[views.NodeView]:
+    claims = state.occupancy.claims.copy()
+    found = [
+        (node, list(state.tasks_on[name]), node_network(state, node))
+        for name, node in sorted(state.nodes.items())
+    ]
+    return (_node_view(node, tasks, claims, network) for node, tasks, network in found)
+
+
+def _node_view(
+    node: Node, tasks: Iterable[Task], by_task: dict[str, Claim], network: views.NodeNetwork
+) -> views.NodeView:
+    claims = [claim for task in tasks if (claim := by_task.get(task.id))]
     reserved: dict[str, float] = {}
     for claim in claims:
         for name, amount in claim.request.resources.items():
@@ -190,7 +235,7 @@ def node_view(state: State, node: Node) -> views.NodeView:
         len(claims),
         list(node.strangers),
         facts.version,
-        node_network(state, node),
+        network,
     )
 
 

@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -32,9 +33,9 @@ class Context:
     fingerprint: str = ""
     address: str = ""
     mesos_door: Door | None = None
-    sessions: dict[str, tuple[str, Channel]] = field(
-        default_factory=dict
-    )  # Open execs, with their tokens' ids.
+    # Open execs, with their tokens' ids.
+    sessions: dict[str, tuple[str, Channel]] = field(default_factory=dict)
+    slicing: asyncio.Lock = field(default_factory=asyncio.Lock)  # Long answers take turns.
 
     @cached_property
     def survey(self) -> Survey:

@@ -20,6 +20,7 @@ from orlop.server.channels import hang_up
 from orlop.server.context import Context
 from orlop.server.load import Load, Share
 from orlop.server.meters import measure_requests
+from orlop.server.slices import is_long, json_in_slices
 
 T = TypeVar("T")
 
@@ -110,6 +111,15 @@ class Call:
         response = web.StreamResponse(headers={"Content-Type": content_type, **(headers or {})})
         await response.prepare(self.request)
         self.streaming = True
+        return response
+
+    async def listing(self, answer: object) -> object:
+        """What a handler returns for an answer that may be long. If it is, it is made as it is sent."""
+        if not is_long(answer):
+            return answer
+        response = await self.stream("application/json")
+        async for part in json_in_slices(answer, self.server.slicing):
+            await response.write(part)
         return response
 
     def drop(self) -> None:

@@ -1,6 +1,7 @@
 """Apps, services, tasks and one-off runs."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -97,7 +98,7 @@ async def app(call: Call) -> AppView:
         lambda state: AppView(
             name,
             call.server.writer.control.sequence,
-            views.service_views(state, apps.find_services(state, name)),
+            list(views.service_views(state, apps.find_services(state, name))),
         )
     )
 
@@ -134,10 +135,15 @@ async def rollback(call: Call) -> msgspec.Raw:
 
 
 @routes.add("GET", "/apps/{app}/services/{service}", role="viewer")
-async def service(call: Call) -> ServiceDetail:
+async def service(call: Call) -> Annotated[object, ServiceDetail]:
     """Get a service's spec, revisions and tasks."""
-    name, limit = call.path("service"), _limit(call)
-    return await call.read(lambda state: views.service_detail(state, call.path("app"), name, limit))
+    app, name = call.path("app"), call.path("service")
+
+    def find(state: State) -> dict[str, object]:
+        found = views.task_views(state, apps.find_services(state, app, [name]), past=True, limit=_limit(call))
+        return msgspec.structs.asdict(views.service_detail(state, app, name)) | {"tasks": found}
+
+    return await call.listing(await call.read(find))
 
 
 def _limit(call: Call) -> int | None:
@@ -154,26 +160,27 @@ async def why_service(call: Call) -> Why:
 
 
 @routes.add("GET", "/services", role="viewer")
-async def services(call: Call) -> list[ServiceView]:
+async def services(call: Call) -> Annotated[object, list[ServiceView]]:
     """List services."""
     name = call.text("app")
-    return await call.read(
+    found = await call.read(
         lambda state: views.service_views(state, state.services_of[name] if name else state.services.values())
     )
+    return await call.listing(found)
 
 
 @routes.add("GET", "/tasks", role="viewer")
-async def tasks(call: Call) -> list[TaskView]:
+async def tasks(call: Call) -> Annotated[object, list[TaskView]]:
     """List tasks."""
     name, node, past = call.text("app"), call.text("node"), call.flag("all")
     names = call.request.query.getall("service", [])
 
-    def find(state: State) -> list[TaskView]:
+    def find(state: State) -> Iterable[TaskView]:
         everything = state.services_of[name] if name else state.services.values()
         chosen = apps.find_services(state, name, names) if names else everything
         return views.task_views(state, chosen, past=past, node=node, limit=_limit(call))
 
-    return await call.read(find)
+    return await call.listing(await call.read(find))
 
 
 @routes.add("GET", "/tasks/{task}", role="viewer")
