@@ -6,6 +6,8 @@ import pytest
 from orlop.control import views
 from orlop.server import slices
 from tests.control.harness import service
+from tests.hooks.test_rules import Hooked
+from tests.network.simulated import Networked, on
 
 TASKS = 40
 LISTINGS = ["tasks", "tasks?node=a", "tasks?limit=30", "services", "apps/shop/services/web", "snapshot"]
@@ -78,3 +80,16 @@ async def test_the_client_reads_a_long_answer(server, all_is_long):
     expected = await server.call("tasks")
     all_is_long()
     assert len(expected) == TASKS and await server.call("tasks") == expected
+
+
+def test_a_long_list_of_tasks_shows_addresses_and_hooks(all_is_long):
+    def listed(cluster):
+        return list(views.task_views(cluster.state, cluster.state.services.values()))
+
+    networked, hooked = Networked(2), Hooked(1, "slow")
+    networked.up(service("box", driver="vm", networks=on("app")), service("web", networks=on("app")))
+    hooked.submit(service("web"))
+    tasks = listed(networked) + listed(hooked)
+    assert tasks[0].ip and tasks[1].ip and "hook slow" in tasks[2].message
+    all_is_long()
+    assert listed(networked) + listed(hooked) == tasks
