@@ -5,8 +5,10 @@ import json
 from contextlib import asynccontextmanager
 
 import pytest
+from structlog.testing import capture_logs
 
 from orlop.client import Client, Unauthorized
+from orlop.model.errors import NoLeader
 from orlop.pki.tokens import parse_token
 from orlop.pki.trust import SERVER_NAME, split_address
 from orlop.server import load
@@ -84,6 +86,35 @@ async def test_a_body_that_stops_coming_is_given_up(server, monkeypatch):
     monkeypatch.setattr(load, "IDLE_S", 0.05)
     async with stalled(server, server.token, 1) as reader:
         assert b" 408 " in await reader.readline()
+
+
+@pytest.mark.parametrize("path", ["apps/x", f"blobs/{'0' * 64}"])
+async def test_a_body_that_cannot_be_decoded_is_refused(server, path):
+    options = {"headers": {"Content-Encoding": "gzip"}, "data": b"this is not gzip"}
+    assert (await server.request("PUT", f"/v1/{path}", server.token, **options))[0] == 400
+
+
+async def test_an_import_whose_body_cannot_be_decoded_ends(server):
+    async with server.node("a") as uplink, stream(uplink) as socket:
+        await receive(socket)
+        options = {"headers": {"Content-Encoding": "gzip"}, "data": b"this is not gzip"}
+        answer = asyncio.create_task(
+            server.request("PUT", "/v1/volumes/v/data?node=a", server.token, **options)
+        )
+        async with uplink.socket(f"channels/{(await receive(socket)).id}"):
+            assert (await asyncio.wait_for(answer, 10))[0] == 400
+
+
+async def test_logs_that_end_with_the_term_are_not_taken_for_a_bug(server, monkeypatch):
+    async def deposed(*_):
+        raise NoLeader("the server has stopped leading")
+
+    await server.deploy("shop", service("web"))
+    monkeypatch.setattr(server.context.watch, "changed", deposed)
+    with capture_logs() as said:
+        async with connection(server, "GET /v1/apps/shop/logs?follow=true", server.token) as reader:
+            await reader.read()
+    assert not [entry for entry in said if entry["log_level"] == "error"]
 
 
 async def test_revoking_a_token_ends_its_streams(server, ann):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from aiohttp import web
@@ -54,11 +54,11 @@ class Share:
     async def read(self, request: web.Request) -> bytes:
         """Bytes count as they arrive, since a length that is only announced takes no memory."""
         _check_size(request.content_length or 0)
-        parts = []
-        while part := await next_part(request):
+        body = []
+        while part := await _next_part(request):
             self._hold(len(part))
-            parts.append(part)
-        return b"".join(parts)
+            body.append(part)
+        return b"".join(body)
 
     def _hold(self, size: int) -> None:
         held = self._load.bytes
@@ -71,7 +71,12 @@ class Share:
         held.update({self._caller: size, "": size})
 
 
-async def next_part(request: web.Request) -> bytes:
+async def parts(request: web.Request) -> AsyncIterator[bytes]:
+    while part := await _next_part(request):
+        yield part
+
+
+async def _next_part(request: web.Request) -> bytes:
     """The next of the body's bytes, or none at its end."""
     if request.content.is_eof():  # All of it has come, as a small one does with its headers.
         return request.content.read_nowait()

@@ -220,6 +220,8 @@ async def as_problem(
         status, problem = error.status, Problem(code, f"{request.method} {request.path}: {error.reason}", "")
     except ConnectionError:
         status, problem = 400, Problem("invalid", "the connection was broken", "")
+    except web.RequestPayloadError:
+        status, problem = 400, Problem("invalid", "the request's body is not encoded as its headers say", "")
     except Exception:
         log.exception("a bug was met; please report it", path=request.path)
         status, problem = 500, Problem("failed", "the server met a bug", "Its log has the details.")

@@ -16,6 +16,7 @@ from orlop.model.views import Changes
 from orlop.model.volumes import is_local_data
 from orlop.model.wire import Bundle, ListVolumes, Trial, TryPorts
 from orlop.server.context import Context
+from orlop.server.groups import request_group
 
 _MOST_NODES_TRIED = 8  # For each service.
 _MOST_NODES_ASKED = 200  # Beyond this, the agents' own reports must do. They are a few seconds old at most.
@@ -106,9 +107,6 @@ async def _all(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
         for job in waiting:
             await job
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(_AT_ONCE):
-                group.create_task(work())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    async with request_group() as group:
+        for _ in range(_AT_ONCE):
+            group.create_task(work())

@@ -13,6 +13,7 @@ from orlop.model.errors import Invalid, NotFound, OrlopError
 from orlop.model.records import Intent, Task
 from orlop.model.views import LogLine
 from orlop.model.wire import Frame, LogEntry, ReadLogs
+from orlop.server.groups import request_group
 from orlop.server.routing import Call, Routes, Streams
 
 routes = Routes()
@@ -48,7 +49,7 @@ class _Reader:
         if len({task.node for task in tasks}) > _MOST_NODES:
             raise Invalid(f"those tasks are on more than {_MOST_NODES:,} nodes", "Name a service or a task.")
         self._response = await call.stream("application/x-ndjson")
-        async with asyncio.TaskGroup() as group:
+        async with request_group() as group:
             self._read_new(group, tasks, self._tail)
             while self._follow and is_live:
                 await call.server.watch.changed(call.path("app"), version, _LOOK_AGAIN_S)

@@ -1,7 +1,6 @@
 """Blobs and volumes."""
 
-import asyncio
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -10,16 +9,16 @@ from aiohttp import web
 from orlop.control import nodes, views, volumes
 from orlop.control.state import State
 from orlop.model.errors import Conflict, Invalid, NotFound, Unavailable
-from orlop.model.files import disk_error
 from orlop.model.limits import MAX_BLOB_BYTES
 from orlop.model.records import Volume
 from orlop.model.validation import check_name
 from orlop.model.views import VolumeView
 from orlop.model.volumes import is_folder
 from orlop.model.wire import ExportVolume, Frame, ImportVolume, RemoveVolume
-from orlop.server import trials
+from orlop.server import copies, trials
 from orlop.server.channels import Channel
-from orlop.server.load import next_part
+from orlop.server.groups import request_group
+from orlop.server.load import parts
 from orlop.server.routing import Call, Routes, Streams
 
 routes = Routes()
@@ -38,18 +37,10 @@ async def put_blob(
     call: Call,
 ) -> Annotated[dict[str, bool], Streams(takes="application/octet-stream", item=dict[str, bool])]:
     """Upload a blob."""
-    blobs, digest, size = call.server.blobs, call.path("digest"), call.request.content_length
+    size = call.request.content_length
     if size is None or size > MAX_BLOB_BYTES:
         raise Invalid(f"a blob needs a Content-Length, of at most {MAX_BLOB_BYTES >> 30} GiB")
-    try:
-        with closing(blobs.upload(digest)) as upload:
-            while chunk := await next_part(call.request):
-                await asyncio.to_thread(upload.write, chunk)
-            await asyncio.to_thread(upload.finish)
-    except ConnectionError:
-        raise
-    except OSError as error:
-        raise disk_error(blobs.path(digest), error) from error
+    await copies.receive(call.server.blobs, call.path("digest"), parts(call.request))
     return {"present": True}
 
 
@@ -90,12 +81,11 @@ async def import_volume(
     if not is_folder(name):
         check_name("a volume", name)
     await call.read(lambda state: _check_import(state, name, node))
-    async with call.server.channels.open(node, ImportVolume(name, call.text("driver"))) as channel:
-        sender = asyncio.create_task(_send_body(call, channel))
-        try:
-            await channel.receive()
-        finally:
-            sender.cancel()
+    errand = ImportVolume(name, call.text("driver"))
+    async with call.server.channels.open(node, errand) as channel, request_group() as group:
+        sender = group.create_task(_send_body(call, channel))
+        await channel.receive()
+        sender.cancel()
     await trials.refresh_volumes(call.server)
     return await call.write(lambda state: _note_import(state, name, node))
 
