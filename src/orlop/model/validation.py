@@ -97,6 +97,9 @@ def _check_service(spec: ServiceSpec) -> None:
         "max_attempts": spec.restart.max_attempts,
         "health interval": spec.task.health.interval_s,
         "health timeout": spec.task.health.timeout_s,
+        "health retries": spec.task.health.retries,
+        "health start_period": spec.task.health.start_period_s,
+        "health start_interval": spec.task.health.start_interval_s,
     }
     for name, policy in (("update", spec.update), ("rollback", spec.rollback)):
         numbers |= {
@@ -159,6 +162,8 @@ def _check_task(task: TaskSpec, contents: Mapping[str, bytes]) -> None:
 
 def _check_order(services: tuple[ServiceSpec, ...]) -> None:
     """A gang starts as one, so a dependency within it, or out of it and back, could never be met."""
+    if not any(spec.depends_on for spec in services):
+        return
     unit = {spec.name: f"gang {spec.placement.gang}" for spec in services if spec.placement.gang}
     order = TopologicalSorter[str]()
     for spec in services:

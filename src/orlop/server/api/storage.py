@@ -23,8 +23,6 @@ from orlop.server.routing import Call, Routes, Streams
 
 routes = Routes()
 
-_CHUNK_BYTES = 2**18
-
 
 @routes.add("GET", "/blobs/{digest}", role="deployer")
 async def has_blob(call: Call) -> dict[str, bool]:
@@ -106,7 +104,7 @@ def _note_import(state: State, name: str, node: str) -> dict[str, str]:
 
 async def _send_body(call: Call, channel: Channel) -> None:
     with suppress(Unavailable):  # The channel's reader learns why.
-        async for chunk in call.request.content.iter_chunked(_CHUNK_BYTES):
+        async for chunk in parts(call.request):
             await channel.send(Frame.INPUT, chunk)
         await channel.send(Frame.INPUT)
 
