@@ -9,6 +9,7 @@ import asyncio
 import asyncio.sslproto
 import copy
 import gc
+import os
 import random
 import resource
 import sys
@@ -135,6 +136,7 @@ def main(kind: type[Crowd]) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**20), most_files))
     asyncio.sslproto.SSLProtocol.max_size = 17 * 1024
+    os.nice(10)  # Real agents have machines of their own.
     gc.set_threshold(200_000, 50, 100)
     asyncio.run(run(*sys.argv[1:]))
 

@@ -56,7 +56,8 @@ def reconcile(state: State, service_id: str) -> None:
         return
     if service.framework_task:
         service = updates.follow(state, service)
-    hook_runs.follow(state, service_id)
+    if state.hook_runs:
+        hook_runs.follow(state, service_id)
     if service.intent is not Intent.RUNNING:
         _wind_down(state, service)
         return
@@ -70,7 +71,9 @@ def reconcile(state: State, service_id: str) -> None:
             return
     placeable, blocked = _placeable(state, roster)
     state.agenda.enqueue(service_id, placeable)
-    progress = _count(state, roster, hook_runs.hold_up(state, service_id, "create") or blocked)
+    if state.hook_runs:
+        blocked = hook_runs.hold_up(state, service_id, "create") or blocked
+    progress = _count(state, roster, blocked)
     if placeable and progress != service.progress:
         state.agenda.untried[service_id] = None  # A move may have been waiting for another to end.
     rollouts.conclude(state, roster, progress)
@@ -184,8 +187,13 @@ def _count(state: State, roster: Roster, blocked: str) -> Progress:
             unwell = task
     if not roster.spec.mode.is_global and (roster.service.run or not roster.spec.schedule):
         wanted = roster.service.replicas
-    outdated += sum(roster.is_outdated(task) for task in roster.retiring.values())
-    leaving = sum(not is_lost(state, task) for task in roster.leaving)
+    leaving = still_ready = 0
+    for task in roster.retiring.values():
+        outdated += roster.is_outdated(task)
+    for task in roster.leaving:
+        leaving += not is_lost(state, task)
+    for task in _on_their_way_out(roster):
+        still_ready += _note_readiness(state, task)
     word = trouble(unwell) if unwell else ""
     return Progress(
         wanted,
@@ -200,7 +208,7 @@ def _count(state: State, roster: Roster, blocked: str) -> Progress:
         word,
         paused,
         suspended,
-        sum(_note_readiness(state, task) for task in _on_their_way_out(roster)),
+        still_ready,
     )
 
 

@@ -74,8 +74,8 @@ def named_pools(pools: Mapping[str, Pool], spec: ServiceSpec) -> list[Pool]:
     """Those that it names, or else those that need no naming, whatever their ceilings."""
     if spec.placement.pools:
         return [pools.get(name) or Pool(name) for name in spec.placement.pools]
-    shared = (pool for pool in pools.values() if not pool.exclusive)
-    return sorted(shared, key=lambda pool: (pool.id != DEFAULT_POOL, pool.id))
+    shared = [pool for pool in pools.values() if not pool.exclusive]
+    return shared if len(shared) < 2 else sorted(shared, key=lambda pool: (pool.id != DEFAULT_POOL, pool.id))
 
 
 def by_pool(

@@ -1,7 +1,7 @@
 """Asks the placement engine for nodes on behalf of pending tasks, and records its answers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace as replace_fields
 from typing import NamedTuple
 
@@ -95,7 +95,7 @@ def choose(state: State, party: Party) -> tuple[list[Seat], Refusal | None]:
             left = list(by_node.values())
         else:
             # A waiver tries nodes that have been tried already, and must see the seats found there.
-            with _counted(engine, seats if request.waive else []):
+            with _counted(engine, seats) if request.waive else nullcontext():
                 result = engine.choose(varied(request, count=len(left), scan_from=state.cluster.scan_from))
             seated, left = left[: len(result.nodes)], left[len(result.nodes) :]
         for task, node, devices, reason in zip(

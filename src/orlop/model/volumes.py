@@ -37,7 +37,8 @@ def is_local_data(mount: Mount) -> bool:
 
 
 def writes_local_data(spec: ServiceSpec) -> bool:
-    return any(is_local_data(mount) and not mount.read_only for mount in spec.task.mounts)
+    mounts = spec.task.mounts
+    return bool(mounts) and any(is_local_data(mount) and not mount.read_only for mount in mounts)
 
 
 def slot_data(app: str, spec: ServiceSpec, slot: int) -> list[Data]:

@@ -200,6 +200,8 @@ def _run(top: Heap, depth: int, count: int, advance: Advance) -> Record:
 def _best_two(columns: Sequence[NDArray[Any]]) -> list[int]:
     """The positions of the lowest and the next lowest by several columns, without sorting."""
     column, rest = columns[0], columns[1:]
+    if rest and not column.any():  # As for a name that has no replica yet.
+        return _best_two(rest)
     if len(column) == 1:
         return [0]
     best = int(column.argmin())
@@ -208,7 +210,7 @@ def _best_two(columns: Sequence[NDArray[Any]]) -> list[int]:
     second = int(others.argmin())
     if not rest:
         return [best, second]
-    tied = (column == column[second]).nonzero()[0]
+    tied = (column == column.item(second)).nonzero()[0]
     if len(tied) == 1:
         return [best, second]
     if len(tied) == len(column):

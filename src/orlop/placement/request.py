@@ -71,7 +71,8 @@ class Request:
     def _settle_options(self, own: dict[str, Any]) -> None:
         own["max_per_node"] = values.whole_number("max_per_node", self.max_per_node)
         for key in _TEXTS:
-            values.text(key, own[key])
+            if type(own[key]) is not str:
+                values.text(key, own[key])
         for key in _NAME_LISTS:
             if own[key] != ():
                 own[key] = values.names(key, own[key])

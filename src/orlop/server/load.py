@@ -35,7 +35,8 @@ class Load:
         if "" in counted and self.requests[""] >= MOST_REQUESTS:
             raise Unavailable("the server has too many requests open", _LATER)
         share = Share(self, caller)
-        self.requests.update(counted)
+        for key in counted:
+            self.requests[key] += 1
         try:
             yield share
         finally:
@@ -68,7 +69,8 @@ class Share:
         if held[""] + size > MOST_BYTES:
             raise Unavailable("the server is being sent too much at once", _LATER)
         self.size += size
-        held.update({self._caller: size, "": size})
+        held[self._caller] += size
+        held[""] += size
 
 
 async def parts(request: web.Request) -> AsyncIterator[bytes]:

@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any
 
 import structlog
 from aiohttp import web
@@ -48,6 +50,11 @@ _ANSWERS = _timer(
 )
 
 
+@cache
+def _series(metric: Counter | Histogram, *labels: object) -> Any:
+    return metric.labels(*labels)
+
+
 @web.middleware
 async def measure_requests(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -57,9 +64,9 @@ async def measure_requests(
     took_s, resource = time.monotonic() - began, request.match_info.route.resource
     # Callers choose paths and methods, and must not be able to make series with them.
     method, route = (request.method, resource.canonical) if resource else ("", "other")
-    _REQUESTS.labels(method, route, response.status).inc()
+    _series(_REQUESTS, method, route, response.status).inc()
     if isinstance(response, web.Response) and "wait" not in request.query:
-        _ANSWERS.labels(method, route).observe(took_s)
+        _series(_ANSWERS, method, route).observe(took_s)
     log.debug("request", method=request.method, path=request.path, status=response.status, s=round(took_s, 4))
     return response
 

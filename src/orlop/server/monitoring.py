@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -162,11 +163,11 @@ class StandingBy:
 
 async def keep_watch(server: Context) -> None:
     def count_events(plan: Plan) -> None:
-        for kind, _, _, event in plan.changes:
-            if kind is Event and event:
-                meters.EVENTS.labels(event.kind).inc()
-                if log.is_enabled_for(logging.DEBUG):
-                    log.debug("event", **msgspec.structs.asdict(event_view(event)))
+        events = [event for kind, _, _, event in plan.changes if kind is Event and event]
+        for kind, count in Counter(event.kind for event in events).items():
+            meters.EVENTS.labels(kind).inc(count)
+        for event in events if log.is_enabled_for(logging.DEBUG) else ():
+            log.debug("event", **msgspec.structs.asdict(event_view(event)))
 
     server.writer.on_commit.append(count_events)
     await meters.measure_lag()

@@ -104,10 +104,11 @@ class Survey:
             self._work.get(task.node, {}).pop(task.id, None)
 
     def _task_changed(self, before: Task | None, after: Task | None) -> None:
-        for task in filter(None, (before, after)):
-            self._forget([task])
-            for name in (task.held_on, task.move_to):
-                self._members.pop(name, None)
+        if self._members or self._work:  # Where no pool scales, nothing has been described.
+            for task in filter(None, (before, after)):
+                self._forget([task])
+                for name in (task.held_on, task.move_to):
+                    self._members.pop(name, None)
         if (
             before
             and may_be_running(before)
