@@ -79,7 +79,9 @@ def nodes_of(records, directory):
 
 def main():
     fixture = FOLDER / str(base.FORMAT)
-    fixture.mkdir(exist_ok=True)
+    if fixture.exists():
+        raise SystemExit(f"{fixture} exists. If its format has not been released, delete it first.")
+    fixture.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         asyncio.run(live(Path(scratch), fixture))
         shutil.copy(Path(scratch, "store.db"), fixture)
