@@ -101,7 +101,8 @@ class Node:
             if time.monotonic() >= self._surveyed_at.get(name, -_SURVEY_S) + _SURVEY_S:
                 # The inventory tells of a driver that is away.
                 with surviving("a driver's tasks could not be listed"), suppress(OrlopError, TimeoutError):
-                    found = await asyncio.wait_for(driver.survey(), _SURVEY_S)
+                    async with asyncio.timeout(_SURVEY_S):
+                        found = await driver.survey()
                     self._surveyed_at[name] = time.monotonic()
                     self.supervisor.surveyed(name, found, time.monotonic())
         self._tell_inventory()

@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from orlop.server.config import Config, MesosConfig
     from orlop.server.site import Site
 
+_INSIST_S = 10.0
 _FOLDER = click.Path(path_type=Path, file_okay=False)
 
 
@@ -253,9 +254,16 @@ def _address(text: str) -> str:
 
 def _run(work: Coroutine[Any, Any, None]) -> None:
     async def until_signalled() -> None:
-        task = asyncio.create_task(work)
+        task, loop = asyncio.create_task(work), asyncio.get_running_loop()
+
+        def stop(tasks: Iterable["asyncio.Task[Any]"]) -> None:
+            for each in tasks:
+                each.cancel()
+            # A cancellation can be lost in a race with a time-out, and a task group sends only one.
+            loop.call_later(_INSIST_S, lambda: stop(asyncio.all_tasks()))
+
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            loop.add_signal_handler(number, stop, [task])
         with suppress(asyncio.CancelledError):
             await task
 
